@@ -1,0 +1,75 @@
+"""The host's own cores, with gloo between ranks."""
+
+import os
+import platform
+import resource
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from seatrial.backends.protocol import Capabilities, Hardware
+from seatrial.core.spec import Precision
+
+if TYPE_CHECKING:
+    import torch
+
+
+class CpuBackend:
+    capabilities = Capabilities(
+        precisions=("fp32", "bf16"), collectives="gloo", ranks_share_device=True
+    )
+
+    def probe(self) -> Hardware:
+        return Hardware(name=f"{_processor_name()}, {usable_cores()} cores", devices=1)
+
+    def environment(self, local_ranks: int) -> dict[str, str]:
+        return {
+            "DS_ACCELERATOR": "cpu",
+            "OMP_NUM_THREADS": str(max(1, usable_cores() // local_ranks)),
+            # glibc would return each large tensor to the kernel and fault it back in next step.
+            "MALLOC_MMAP_THRESHOLD_": str(2**30),
+            "MALLOC_TRIM_THRESHOLD_": str(2**32),
+        }
+
+    def device(self, local_rank: int) -> "torch.device":
+        import torch
+
+        # Subnormal numbers are many times slower, and matter to no loss.
+        torch.set_flush_denormal(True)
+        return torch.device("cpu")
+
+    def host_threads(self) -> int:
+        return usable_cores()
+
+    def synchronize(self) -> None:
+        """CPU kernels return when they are done."""
+
+    def peak_memory_bytes(self) -> int:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+
+    def power_watts(self) -> None:
+        return None
+
+    def datasheet_flops(self, precision: Precision) -> None:
+        return None
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quota = Path("/sys/fs/cgroup/cpu.max")
+    if quota.exists() and (fields := quota.read_text().split())[0] != "max":
+        limits.append(int(fields[0]) // int(fields[1]))
+    return max(1, min(limits))
+
+
+def _processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

@@ -1,0 +1,56 @@
+"""What seatrial needs of a kind of device."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from seatrial.core.spec import Precision
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    precisions: tuple[Precision, ...]
+    """The first is the default."""
+    collectives: str
+    """The name of its `torch.distributed` backend."""
+    ranks_share_device: bool
+    """Ranks on one host split one device, and its peak, instead of taking one each."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    devices: int
+
+
+class Backend(Protocol):
+    """The first three members serve the launcher, and must not import torch."""
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    def probe(self) -> Hardware | None:
+        """What this host has, or None if it has no such device."""
+
+    def environment(self, local_ranks: int) -> dict[str, str]:
+        """Variables for each of the host's workers. The user's own values win."""
+
+    def device(self, local_rank: int) -> "torch.device":
+        """Makes the rank's device the current one."""
+
+    def host_threads(self) -> int:
+        """The threads that a rank would use if it had its host to itself."""
+
+    def synchronize(self) -> None:
+        """Waits for the work that is queued on the device."""
+
+    def peak_memory_bytes(self) -> int:
+        """The most that this rank has held."""
+
+    def power_watts(self) -> float | None:
+        """The device's draw, or None where it cannot be read."""
+
+    def datasheet_flops(self, precision: Precision) -> float | None:
+        """One device's dense peak, or None if it is not known and must be measured."""

@@ -1,0 +1,1 @@
+"""Hydra's config groups. Defaults live in the specs; these files hold what differs."""

@@ -1,0 +1,12 @@
+defaults:
+  - spec_defaults  # every key with its default, from the specs
+  - _self_
+  - backend: cpu
+  - launcher: local
+  - data: folder
+  - model: ladder
+  - parallel: single
+  - eval: ceval
+  - preset: demo
+
+home: ${oc.env:SEATRIAL_HOME,results}

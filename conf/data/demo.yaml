@@ -1,0 +1,2 @@
+# A generated corpus about invented things.
+source: demo

@@ -1,0 +1,2 @@
+# Documents under data.path.
+source: folder

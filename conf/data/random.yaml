@@ -1,0 +1,2 @@
+# Uniformly random tokens, for measuring speed alone.
+source: random

@@ -1,0 +1,2 @@
+# One dial: the sweep chooses the width, and the other sizes follow from it.
+hidden: null

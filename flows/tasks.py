@@ -1,0 +1,77 @@
+"""Each stage as a Prefect task, which hands it a sink and enters its findings in the logbook."""
+
+from pathlib import Path
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from seatrial.flows.logbook import Logbook
+from seatrial.stages.data.stage import PreparedData, prepare_data
+from seatrial.stages.evaluate import stage as exam
+from seatrial.stages.evaluate.models import find_model
+from seatrial.stages.pilot.stage import Pilots, run_pilots
+from seatrial.stages.scaling.law import Law
+from seatrial.stages.scaling.stage import run_sweep
+from seatrial.stages.train.setup import Setup
+from seatrial.stages.train.stage import findings_so_far, full_job, train_model
+from seatrial.stages.trial.recipe import Recipe, decide, full_shape, hindsight
+
+# Prefect's cache keys miss changed code and changed files. The store does the caching.
+_task = task(cache_policy=NO_CACHE, persist_result=False)
+
+
+@_task
+def data(log: Logbook) -> PreparedData:
+    with log.stage("data") as out:
+        prepared = prepare_data(log.spec.data, log.spec.store, out, log.sink)
+        log.record(prepared.findings)
+    return prepared
+
+
+@_task
+def scaling(log: Logbook, setup: Setup) -> Law:
+    with log.stage("scaling") as out:
+        sweep = run_sweep(log.spec.scaling, setup, log.spec.store, out, log.sink)
+        log.record(sweep.findings)
+    return sweep.law
+
+
+@_task
+def pilot(log: Logbook, setup: Setup, law: Law | None) -> Pilots:
+    spec = log.spec
+    with log.stage("pilot") as out:
+        shape = full_shape(log.request, setup, law)
+        pilots = run_pilots(spec.pilot, spec.scaling, setup, shape, spec.store, out, log.sink)
+        log.record(pilots.findings)
+    return pilots
+
+
+@_task
+def forecast(log: Logbook, setup: Setup, law: Law | None, pilots: Pilots | None) -> Recipe:
+    recipe = decide(log.request, setup, law, pilots, log.sink)
+    log.record_choices(recipe.choices)
+    log.record(recipe.forecast)
+    return recipe
+
+
+@_task
+def train(log: Logbook, setup: Setup, recipe: Recipe) -> Path:
+    with log.stage("train") as out:
+        job = full_job(setup, recipe.shape, recipe.steps, recipe.lr, log.spec.checkpoint, out)
+        try:
+            findings = train_model(job, setup.cluster, out, log.sink)
+        except BaseException:
+            log.record(findings_so_far(job, out))
+            raise
+        log.record(findings)
+    log.record(hindsight(recipe, findings))
+    return findings.files["train/model"]
+
+
+@_task
+def evaluate(log: Logbook, trained: Path | None) -> None:
+    spec = log.spec
+    with log.stage("eval") as out:
+        subjects = exam.load_exam(spec.eval, spec.store, spec.data.seed)
+        model = find_model(spec.eval.model or str(trained))
+        log.record(exam.evaluate(spec.eval, subjects, model, spec.cluster, out, log.sink))

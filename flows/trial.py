@@ -1,0 +1,24 @@
+"""The trial: data -> scaling -> pilot -> train -> eval -> report."""
+
+from prefect import flow
+
+from seatrial.flows import tasks
+from seatrial.flows.logbook import open_logbook
+from seatrial.stages.trial.spec import Request
+
+
+@flow(name="seatrial", persist_result=False, validate_parameters=False)
+def trial(request: Request, trial_id: str) -> None:
+    """The logbook writes the result and the report, however the trial ends."""
+    stages = request.stages
+    with open_logbook(request, trial_id) as log:
+        model = None
+        data = tasks.data(log) if "data" in stages else None
+        if data and request.trains:
+            setup = request.spec.setup(data)
+            law = tasks.scaling(log, setup) if "scaling" in stages else None
+            pilots = tasks.pilot(log, setup, law) if "pilot" in stages else None
+            recipe = tasks.forecast(log, setup, law, pilots)
+            model = tasks.train(log, setup, recipe) if "train" in stages else None
+        if "eval" in stages:
+            tasks.evaluate(log, model)

@@ -1,0 +1,1 @@
+"""The sea trial for an LLM training cluster."""

@@ -1,0 +1,163 @@
+"""Overrides in Hydra's syntax become validated specs. Hydra's config goes no further."""
+
+import math
+import re
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+from importlib import resources
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from seatrial.core.errors import BadInput, suggest
+from seatrial.stages.trial.spec import Request, TrialSpec
+
+MAX_JOBS = 1000
+_DEFAULTS = TrialSpec()
+_CONF = Path(str(resources.files("seatrial.conf")))
+_GROUPS = {
+    folder.name: options
+    for folder in _CONF.iterdir()
+    if (options := [file.stem for file in folder.glob("*.yaml")])
+}
+# Taken as typed. Hydra would reject 语料/法律 or a bracket, and read 007 as a number.
+_TEXT_KEYS = {
+    *("home", "out", "experiment", "ui.host"),
+    *("data.path", "data.text_key", "data.tokenizer"),
+    *("eval.path", "eval.model", "eval.split"),
+}
+_IMPLIED_GROUPS = {"data.path": "data=folder", "eval.path": "eval=ceval"}
+_UNQUOTED_WIDE_WORD = re.compile(r"""'[^']*'|"[^"]*"|([^\s,\[\]'"]*[^\x00-\x7f][^\s,\[\]'"]*)""")
+
+
+def requests_for(
+    command: str, overrides: Sequence[str], *, multirun: bool = False
+) -> list[Request]:
+    """One request, or one for each combination of a multirun. Each has its own `out`."""
+    axes = [_values(override, multirun) for override in overrides]
+    if math.prod(map(len, axes)) > MAX_JOBS:
+        raise BadInput(f"The multirun has more than {MAX_JOBS} jobs. Sweep fewer values.")
+    jobs = []
+    for chosen in product(*axes):
+        varied = [one for one, axis in zip(chosen, axes, strict=True) if len(axis) > 1]
+        jobs.append((compose(chosen), chosen, varied))
+
+    fresh = f"{datetime.now():%Y%m%d-%H%M%S}-{command}-{secrets.token_hex(2)}"
+    outs = [spec.out or spec.home / "runs" / fresh for spec, _, _ in jobs]
+    if multirun and (len(outs) == 1 or len(set(outs)) < len(outs)):
+        outs = [out / str(number) for number, out in enumerate(outs)]
+    return [
+        Request.model_validate(
+            {
+                "command": command,
+                "spec": spec.model_copy(update={"out": out}),
+                "overrides": chosen,
+                "varied": varied,
+            }
+        )
+        for (spec, chosen, varied), out in zip(jobs, outs, strict=True)
+    ]
+
+
+def compose(overrides: Sequence[str]) -> TrialSpec:
+    keys = [_split(override)[0] for override in overrides]
+    implied = [
+        choice
+        for key, choice in _IMPLIED_GROUPS.items()
+        if key in keys and _split(choice)[0] not in keys and f"{key}=null" not in overrides
+    ]
+    ConfigStore.instance().store(name="spec_defaults", node=_DEFAULTS.model_dump(mode="json"))
+    try:
+        with hydra.initialize_config_dir(str(_CONF), version_base="1.3"):
+            config = hydra.compose("config", [*implied, *map(_for_hydra, overrides)])
+        return TrialSpec.model_validate(OmegaConf.to_container(config, resolve=True))
+    except (HydraException, OmegaConfBaseException, RecursionError) as error:
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise BadInput(f"The overrides cannot be applied: {reason}") from None
+    except ValidationError as error:
+        raise BadInput(_explain(error.errors()[0])) from None
+
+
+def _split(override: str) -> tuple[str, str]:
+    """The key, which must be a known one, and the value."""
+    key, equals, value = override.partition("=")
+    key = key.lstrip("+")
+    if not equals:
+        raise BadInput(f"{override} is not an override. Write KEY=VALUE, as in train.lr=3e-3.")
+    known = [*_GROUPS, *_DEFAULTS.settings]
+    if key in known or (key in TrialSpec.model_fields and value.startswith("{")):
+        return key, value
+    # `lr` is nearer to `train.lr` than any spelling distance would say.
+    endings = [name for name in known if name.endswith(f".{key.lower()}")]
+    siblings = [name for name in known if name.startswith(f"{key.partition('.')[0]}.")]
+    hint = f"Did you mean {' or '.join(endings)}?" if endings else suggest(key, known)
+    if hint.startswith("Choose") or key in TrialSpec.model_fields:
+        hint = f"Choose from: {', '.join(siblings or sorted({*_GROUPS, *TrialSpec.model_fields}))}."
+    raise BadInput(f"{key} is not a config key. {hint}")
+
+
+def _values(override: str, multirun: bool) -> list[str]:
+    """The overrides, of one value each, that a sweep stands for."""
+    key, value = _split(override)
+    if key in _TEXT_KEYS and not value.startswith(("'", '"')):
+        return [f"{key}={one}" for one in (value.split(",") if multirun else [value])]
+    try:
+        parsed = OverridesParser.create().parse_override(f"{key}={_quote_wide_words(value)}")
+    except (HydraException, RecursionError):
+        raise BadInput(
+            f"{override} cannot be parsed. Check its brackets, or quote it as \"{key}='...'\"."
+        ) from None
+    if not parsed.is_sweep_override():
+        return [override]
+    if not multirun:
+        raise BadInput(
+            f"{override} gives several values. Add -m to run each of them, or write a list as "
+            f"{key}=[{value}]."
+        )
+    try:
+        values = list(islice(parsed.sweep_string_iterator(), MAX_JOBS + 1))
+    except HydraException:
+        values = []
+    if not values:
+        raise BadInput(f"{override} gives no values to sweep. List them, as in {key}=1,2.")
+    return [f"{key}={one}" for one in values]
+
+
+def _for_hydra(override: str) -> str:
+    key, value = _split(override)
+    if key in _TEXT_KEYS and not value.startswith(("'", '"')) and value != "null":
+        if not value:
+            raise BadInput(f"{key} is empty. Give it a value, or leave it out.")
+        return f"{key}={_quoted(value)}"
+    if key in _GROUPS and value not in _GROUPS[key]:
+        if key == "backend":  # one from another package has no file here
+            return f"backend.name={_quoted(value)}"
+        raise BadInput(f"{key}={value} is not known. {suggest(value, _GROUPS[key])}")
+    return f"{key}={_quote_wide_words(value)}"
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _quote_wide_words(value: str) -> str:
+    return _UNQUOTED_WIDE_WORD.sub(lambda match: _quoted(match[1]) if match[1] else match[0], value)
+
+
+def _explain(error: Any) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    reason = error["msg"].removeprefix("Value error, ")
+    if isinstance(error["input"], dict) and error["type"] == "value_error":
+        return reason
+    value = "null" if error["input"] is None else error["input"]
+    return f"{key}={value} is not valid: {reason.replace('Input', 'it', 1)}."

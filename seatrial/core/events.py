@@ -1,0 +1,164 @@
+"""What workers and their launcher report: versioned JSON lines, one file a writer and attempt."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from seatrial.core.spec import Record
+
+
+class _Event(Record):
+    v: Literal[1] = 1
+    time: float = Field(default_factory=time.time)
+    job: str = ""
+
+
+class Launched(_Event):
+    """An attempt begins: the launcher is about to start its ranks."""
+
+    event: Literal["launched"] = "launched"
+
+
+class Exited(_Event):
+    """The attempt's last rank has ended."""
+
+    event: Literal["exited"] = "exited"
+
+
+class Peak(_Event):
+    """The FLOP/s of all the job's devices together."""
+
+    event: Literal["peak"] = "peak"
+    flops_per_s: float
+    source: Literal["datasheet", "measured"]
+    seconds: float
+
+
+class Ready(_Event):
+    """Start-up is over. `step` is the last step that the weights hold."""
+
+    event: Literal["ready"] = "ready"
+    step: int
+
+
+class Step(_Event):
+    event: Literal["step"] = "step"
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    seconds: float
+    skipped: bool = False
+    """The fp16 loss scale was too large, so the weights were left as they were."""
+
+
+class Validated(_Event):
+    event: Literal["validated"] = "validated"
+    step: int
+    loss: float
+    seconds: float
+
+
+class Saved(_Event):
+    event: Literal["saved"] = "saved"
+    what: Literal["checkpoint", "export"]
+    step: int
+    seconds: float
+
+
+class Scored(_Event):
+    event: Literal["scored"] = "scored"
+    done: int
+    total: int
+
+
+class Warned(_Event):
+    event: Literal["warned"] = "warned"
+    message: str
+
+
+class Finished(_Event):
+    event: Literal["finished"] = "finished"
+    status: Literal["ok", "diverged", "interrupted"]
+    memory_gib: float = 0.0
+
+
+class Failed(_Event):
+    event: Literal["failed"] = "failed"
+    message: str
+    bad_input: bool
+
+
+Event = (
+    Launched
+    | Exited
+    | Peak
+    | Ready
+    | Step
+    | Validated
+    | Saved
+    | Scored
+    | Warned
+    | Finished
+    | Failed
+)
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+def event_file(folder: Path, attempt: int, rank: int | None) -> Path:
+    """Where a rank writes, or with `rank=None`, the launcher."""
+    writer = "launcher" if rank is None else f"rank{rank}"
+    return attempt_folder(folder, attempt) / f"{writer}.jsonl"
+
+
+def attempt_folder(folder: Path, attempt: int) -> Path:
+    return folder / "attempts" / str(attempt)
+
+
+def attempts_in(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("attempts/*") if path.name.isdecimal())
+
+
+class EventWriter:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a", encoding="utf-8", buffering=1)
+
+    def __call__(self, event: Event) -> None:
+        self._file.write(event.model_dump_json() + "\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class EventReader:
+    """Follows a file that another process is writing."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def new_events(self) -> Iterator[Event]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self._offset += len(line)
+                try:
+                    yield _EVENT.validate_json(line)
+                except ValidationError:
+                    continue  # a power cut can leave a torn line
+
+
+def history(folder: Path) -> Iterator[Event]:
+    """Every attempt's events, from the launcher and from rank 0, in order."""
+    for attempt in attempts_in(folder):
+        launcher = list(EventReader(event_file(folder, attempt, None)).new_events())
+        yield from launcher[:1]
+        yield from EventReader(event_file(folder, attempt, 0)).new_events()
+        yield from launcher[1:]

@@ -1,0 +1,82 @@
+"""What a stage asks of a worker."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from seatrial.core.exam import Prompting, Subject
+from seatrial.core.layout import Layout
+from seatrial.core.schedule import OptimizerSpec
+from seatrial.core.shape import Shape
+from seatrial.core.spec import Count, CountOrZero, Precision, Spec
+
+
+class CheckpointSpec(Spec):
+    every: CountOrZero = 200
+    """Steps between checkpoints. With 0, only an interruption and the last step write one."""
+    keep: Count = 2
+    """How many of the newest checkpoints are kept."""
+
+
+class Checkpointing(CheckpointSpec):
+    folder: Path
+
+
+class Export(Spec):
+    folder: Path
+    tokenizer: Path | None
+
+
+class TrainJob(Spec):
+    kind: Literal["train"] = "train"
+    name: str
+    tokens: Path
+    shape: Shape
+    seed: int
+    steps: CountOrZero
+    seq_len: Count
+    global_batch: Count
+    micro_batch: Count
+    lr: float
+    optimizer: OptimizerSpec
+    precision: Precision
+    layout: Layout
+    val_sequences: Count
+    val_every: CountOrZero = 0
+    compile: bool = False
+    measure_peak: bool = False
+    checkpointing: Checkpointing | None = None
+    export: Export | None = None
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch * self.seq_len
+
+    @property
+    def total_tokens(self) -> int:
+        return self.steps * self.tokens_per_step
+
+
+class ScoreJob(Spec):
+    kind: Literal["score"] = "score"
+    name: str
+    model: Path
+    subjects: list[Subject]
+    prompting: Prompting
+    batch_tokens: Count
+    predictions: Path
+
+
+Job = Annotated[TrainJob | ScoreJob, Field(discriminator="kind")]
+
+
+class JobFile(Spec):
+    """The jobs of one worker, which it takes in order."""
+
+    format: Literal[1] = 1
+    backend: str
+    folder: Path
+    """Where the events go."""
+    attempt: int
+    jobs: list[Job]

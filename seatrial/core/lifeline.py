@@ -1,0 +1,61 @@
+"""Ends a child process when its parent is gone, even if the parent was killed outright.
+
+The parent holds the writing end of the child's standard input. The kernel closes it when the
+parent dies, and the child then reads the end of the file.
+"""
+
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+
+def start_tethered(
+    module: str, arguments: Sequence[str], environment: Mapping[str, str], log: Path
+) -> subprocess.Popen[bytes]:
+    """Runs a Python module in a session of its own, so that Ctrl-C reaches only the parent."""
+    # -P: a user's own torch.py in the working directory must not be imported.
+    command = [sys.executable, "-P", "-m", "seatrial.core.lifeline", module, *arguments]
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+
+def stop_tethered(children: Sequence[subprocess.Popen[bytes]], grace_seconds: float) -> None:
+    """Asks the children to stop, waits a while, then kills them and whatever they started."""
+    try:
+        for child in children:
+            child.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            for child in children:
+                child.wait(grace_seconds)
+    finally:
+        for child in children:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+            if child.stdin:
+                child.stdin.close()
+
+
+def _die_with_parent() -> None:
+    while os.read(0, 1024):
+        pass
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_die_with_parent, name="lifeline", daemon=True).start()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

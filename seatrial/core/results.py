@@ -1,0 +1,78 @@
+"""What a stage returns, and `result.json`, which joins the stages of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from seatrial.core.errors import BadInput
+from seatrial.core.files import write_atomically
+from seatrial.core.spec import Record
+
+Basis = Literal["measured", "emulated", "modelled"]
+Status = Literal["ok", "failed", "diverged", "interrupted"]
+Origin = Literal["user", "preset", "sweep", "pilot", "budget", "default"]
+
+RESULT_FILE = "result.json"
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A stage's share of the result."""
+
+    measured: Mapping[str, float] = field(default_factory=dict)
+    modelled: Mapping[str, float] = field(default_factory=dict)
+    files: Mapping[str, Path] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {**self.measured, **self.modelled}
+
+    @property
+    def basis(self) -> dict[str, Basis]:
+        return {name: "modelled" if name in self.modelled else "measured" for name in self.metrics}
+
+
+class Choice(Record):
+    """A value of the full run that the trial could have derived, and where it came from."""
+
+    value: int | float | str
+    origin: Origin
+
+
+class Result(Record):
+    format: Literal[1] = 1
+    status: Status
+    error: str | None = None
+    command: str = ""
+    environment: dict[str, str] = {}
+    choices: dict[str, Choice] = {}
+    metrics: dict[str, int | float] = {}
+    basis: dict[str, Basis] = {}
+    files: dict[str, str] = {}
+    notices: list[str] = []
+
+    @classmethod
+    def read(cls, folder: Path) -> "Result":
+        path = folder / RESULT_FILE
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except OSError as error:
+            raise BadInput(
+                f"{folder} is not a run's folder: {RESULT_FILE} cannot be read "
+                f"({error.strerror}). Give the folder that a run printed as `out`."
+            ) from None
+        except ValidationError as error:
+            if error.errors()[0]["loc"] == ("format",):
+                raise BadInput(f"{path} has a newer format. Upgrade seatrial.") from None
+            raise BadInput(f"{path} is damaged, or is not a result of seatrial.") from None
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / RESULT_FILE, self.model_dump_json(indent=2) + "\n")
+
+    @property
+    def is_demo_exam(self) -> bool:
+        return self.environment.get("exam") == "demo"

@@ -1,0 +1,1 @@
+"""A run's result, shown in the terminal and as one HTML page."""

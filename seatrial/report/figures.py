@@ -1,0 +1,98 @@
+"""A result's headline figures in words, the same for the terminal and the page."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from seatrial.core.results import Result
+
+DEMO_NOTE = (
+    "Demo: the exam is generated, and tests recall of invented facts that the demo corpus "
+    "teaches. Its scores are not C-Eval scores."
+)
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    basis: str
+    note: str = ""
+
+
+def headline_figures(result: Result) -> list[Figure]:
+    return [*_learning(result), *_speed(result), *_scores(result), *_preparation(result)]
+
+
+def duration(seconds: float) -> str:
+    whole = round(seconds)
+    if whole < 60:
+        return f"{whole} s"
+    if whole < 3600:
+        return f"{whole // 60} min {whole % 60} s"
+    return f"{whole // 3600} h {whole % 3600 // 60} min"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 or value == int(value) else f"{value:.4g}"
+
+
+def _figure(result: Result, name: str, label: str, form: str, note: str = "") -> Iterator[Figure]:
+    """`note` may name other metrics in braces. It is left out if the run lacks one of them."""
+    if name in result.metrics:
+        try:
+            note = note.format_map(result.metrics)
+        except KeyError:
+            note = ""
+        yield Figure(label, format(result.metrics[name], form), result.basis.get(name, ""), note)
+
+
+def _learning(result: Result) -> Iterator[Figure]:
+    size = "{train/params:,} parameters, {train/tokens:,} tokens"
+    yield from _figure(result, "train/val_loss", "Validation loss", ".3f", size)
+    miss = "made before the run; off by {scaling/prediction_error:+.1%}"
+    yield from _figure(result, "scaling/predicted_loss", "Predicted loss", ".3f", miss)
+
+
+def _speed(result: Result) -> Iterator[Figure]:
+    spread = "median; quartiles {train/tokens_per_s_p25:,.0f} to {train/tokens_per_s_p75:,.0f}"
+    yield from _figure(result, "train/tokens_per_s", "Tokens a second", ",.0f", spread)
+    source = "datasheet" if result.environment.get("peak_source") == "datasheet" else "measured"
+    peak = (
+        f"of a {source} peak of {{train/peak_tflops:.3g}} TFLOP/s; causal {{train/mfu_causal:.3f}}"
+    )
+    yield from _figure(result, "train/mfu", "MFU", ".3f", peak)
+    upsets = "restarts: {stability/restarts}; loss spikes: {stability/loss_spikes}"
+    yield from _figure(result, "stability/goodput", "Goodput", ".1%", upsets)
+
+
+def _scores(result: Result) -> Iterator[Figure]:
+    metrics = result.metrics
+    exam = "Demo exam" if result.is_demo_exam else "C-Eval"
+    for name, how in (("eval/cloze_accuracy", "by cloze"), ("eval/accuracy", "by letter")):
+        if name not in metrics:
+            continue
+        low, high, chance = metrics[f"{name}_low"], metrics[f"{name}_high"], metrics["eval/chance"]
+        verdict = (
+            "above chance" if low > chance
+            else "below chance" if high < chance
+            else "cannot be told from chance"
+        )  # fmt: skip
+        note = (
+            f"{verdict} ({chance:.0%}); 95% interval {low:.1%} to {high:.1%}; "
+            f"{metrics[f'{name}_micro']:.1%} over all {metrics['eval/questions']:,} questions"
+        )
+        yield from _figure(result, name, f"{exam} {how}", ".1%", note)
+    if "eval/accuracy" not in metrics:
+        yield from _figure(result, "eval/questions", f"{exam} questions", ",", "not scored")
+
+
+def _preparation(result: Result) -> Iterator[Figure]:
+    """The earlier stages' figures matter most where the run went no further."""
+    kept = "{data/docs_kept:,} of {data/docs_in:,} documents kept"
+    reused = "; reused from the store" if result.metrics.get("data/reused") else ""
+    yield from _figure(result, "data/tokens", "Tokens of data", ",", kept + reused)
+    if "train/steps" not in result.files:
+        law = "tokens exponent {scaling/beta:.3f}; E {scaling/E:.3f}"
+        yield from _figure(result, "scaling/alpha", "Size exponent", ".3f", law)
+        best = "its validation loss was {pilot/best_loss:.3f}"
+        yield from _figure(result, "pilot/best_lr", "Best pilot's rate", "g", best)

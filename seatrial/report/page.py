@@ -1,0 +1,98 @@
+"""A run's folder becomes one HTML file that needs no network and no script."""
+
+import csv
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from seatrial.core.errors import BadInput
+from seatrial.core.files import write_atomically
+from seatrial.core.results import Result
+from seatrial.report import charts
+from seatrial.report.figures import DEMO_NOTE, duration, headline_figures, number
+from seatrial.report.summary import REPORT_FILE
+
+_LOST = "stability/lost_seconds/"
+
+
+def write_page(result: Result, folder: Path) -> Path:
+    templates = Environment(
+        loader=PackageLoader("seatrial.report", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(number=number, duration=duration)
+    try:
+        html = templates.get_template("page.html.jinja").render(
+            result=result,
+            demo_note=DEMO_NOTE if result.is_demo_exam else None,
+            figures=headline_figures(result),
+            training=list(_training_charts(result, folder)),
+            forecast=list(_forecast_charts(result, folder)),
+            time_items=_time_items(result),
+            account=_json(result, folder, "data/account"),
+            subjects=_json(result, folder, "eval/subjects"),
+        )
+    except (KeyError, ValueError) as error:
+        raise BadInput(f"A file in {folder} is damaged ({error!r}). Copy the run again.") from error
+    write_atomically(folder / REPORT_FILE, html)
+    return folder / REPORT_FILE
+
+
+def _training_charts(result: Result, folder: Path) -> Iterator[charts.Chart]:
+    if not (steps := _columns(result, folder, "train/steps")):
+        return
+    validation = _columns(result, folder, "train/validation")
+    yield charts.loss_chart(steps, validation, result.metrics.get("scaling/predicted_loss"))
+    tokens_per_step = result.metrics["train/tokens"] / result.metrics["train/steps_done"]
+    for title, caption, values in (
+        ("Throughput", "Tokens a second, step by step.", tokens_per_step / steps["seconds"]),
+        ("Gradient norm", "Before clipping.", steps["grad_norm"]),
+        ("Learning rate", "", steps["lr"]),
+    ):
+        yield charts.step_chart(title, caption, steps["step"], values)
+
+
+def _forecast_charts(result: Result, folder: Path) -> Iterator[charts.Chart]:
+    if points := _columns(result, folder, "scaling/points"):
+        yield charts.scaling_chart(points, result.metrics)
+    if runs := _columns(result, folder, "pilot/runs"):
+        yield charts.pilot_chart(runs)
+
+
+def _time_items(result: Result) -> list[tuple[str, float]]:
+    metrics = result.metrics
+    if not metrics.get("stability/wall_seconds"):
+        return []
+    lost = [
+        (k.removeprefix(_LOST).replace("_", " "), v)
+        for k, v in metrics.items()
+        if k.startswith(_LOST)
+    ]
+    return [
+        ("steps that were kept", metrics["stability/kept_seconds"]),
+        *sorted(lost, key=lambda item: -item[1]),
+    ]
+
+
+def _text(result: Result, folder: Path, name: str) -> str | None:
+    """A partial copy of a run still gets a page, without the parts that it lacks."""
+    path = folder / result.files.get(name, "")
+    return path.read_text("utf-8") if path.is_file() else None
+
+
+def _json(result: Result, folder: Path, name: str) -> Any:
+    return json.loads(_text(result, folder, name) or "null")
+
+
+def _columns(result: Result, folder: Path, name: str) -> charts.Columns | None:
+    rows = list(csv.DictReader((_text(result, folder, name) or "").splitlines()))
+    if not rows:
+        return None
+    return {column: np.array([float(row[column] or "nan") for row in rows]) for column in rows[0]}

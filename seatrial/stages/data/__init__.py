@@ -1,0 +1,1 @@
+"""A folder of documents becomes clean text, a tokenizer and token shards."""

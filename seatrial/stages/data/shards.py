@@ -1,0 +1,36 @@
+"""Writes token shards: one series of files for each split and domain."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seatrial.core.tokens import Shard, Split, TokenIndex
+
+TOKENS_A_SHARD = 2**28
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, vocab: int) -> None:
+        folder.mkdir()
+        self._folder, self._vocab = folder, vocab
+        self._dtype = TokenIndex.dtype_for(vocab)
+        self._shards: list[Shard] = []
+        self._open: dict[tuple[Split, str], int] = {}
+
+    def add(self, split: Split, domain: str, tokens: ArrayLike) -> None:
+        position = self._open.get((split, domain))
+        if position is None or self._shards[position].tokens >= TOKENS_A_SHARD:
+            position = self._open[split, domain] = len(self._shards)
+            # Numbered, because a domain's name is the user's text.
+            file = f"{split}-{position:05d}.bin"
+            self._shards.append(Shard(file=file, split=split, domain=domain, tokens=0))
+        shard, ids = self._shards[position], np.asarray(tokens, self._dtype)
+        with (self._folder / shard.file).open("ab") as output:
+            output.write(ids.tobytes())
+        self._shards[position] = shard.model_copy(update={"tokens": shard.tokens + len(ids)})
+
+    def finish(self) -> TokenIndex:
+        index = TokenIndex(dtype=self._dtype, vocab=self._vocab, shards=self._shards)
+        index.write(self._folder)
+        return index

@@ -1,0 +1,1 @@
+"""Multiple-choice exams in C-Eval's format."""

@@ -1,0 +1,1 @@
+"""Short runs choose the learning rate and correct the sweep's forecast."""

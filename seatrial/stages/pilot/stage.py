@@ -1,0 +1,72 @@
+"""The pilot stage: tries learning rates on a rung of the ladder, and carries the best one up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from seatrial.core.errors import Diverged
+from seatrial.core.files import write_csv
+from seatrial.core.results import Findings
+from seatrial.core.shape import Shape
+from seatrial.core.store import Store
+from seatrial.core.updates import Notice, Sink, ignore
+from seatrial.stages.pilot.spec import PilotSpec
+from seatrial.stages.scaling.law import Observation
+from seatrial.stages.scaling.spec import ScalingSpec
+from seatrial.stages.train.ladder import usual_lr
+from seatrial.stages.train.points import run_points
+from seatrial.stages.train.setup import Setup
+
+
+@dataclass(frozen=True)
+class Pilots:
+    lr: float
+    """For the full model."""
+    best: Observation | None
+    """The pilot of the final recipe, or None if it diverged."""
+    findings: Findings
+
+
+def run_pilots(
+    spec: PilotSpec,
+    ladder: ScalingSpec,
+    setup: Setup,
+    full: Shape,
+    store: Store,
+    out: Path,
+    sink: Sink = ignore,
+) -> Pilots:
+    """A rate that the user set is the only one tried: its pilot still corrects the forecast."""
+    shape = setup.rung(spec.width or max(ladder.widths))
+    steps = setup.train.steps_for(spec.tokens or max(ladder.tokens))
+    given = setup.train.lr
+    full_rates = (
+        [given] if given else sorted({_tidy(f * usual_lr(full.hidden)) for f in spec.lr_factors})
+    )
+    rates = [_tidy(rate / usual_lr(full.hidden) * usual_lr(shape.hidden)) for rate in full_rates]
+    jobs = [setup.job(f"width {shape.hidden}, lr {rate:g}", shape, steps, rate) for rate in rates]
+    losses = run_points(jobs, setup, store, out, "training the pilots", sink)
+    rows = list(zip(rates, full_rates, losses, strict=True))
+    files = {"pilot/runs": write_csv(out / "runs.csv", ["lr", "full_lr", "loss"], rows)}
+
+    finished = [(loss, rate) for _, rate, loss in rows if loss is not None]
+    if not finished:
+        if not given:
+            raise Diverged("Every pilot diverged. Lower pilot.lr_factors, or set train.lr.")
+        sink(Notice(f"The pilot of train.lr={given:g} diverged, and the full run may too."))
+        return Pilots(given, None, Findings(files=files))
+    loss, lr = min(finished)
+    if len(full_rates) > 1 and lr in (full_rates[0], full_rates[-1]):
+        edge = "lowest" if lr == full_rates[0] else "highest"
+        sink(
+            Notice(f"The best pilot had the {edge} rate tried. Widen pilot.lr_factors to be sure.")
+        )
+    findings = Findings(
+        measured={"pilot/best_loss": loss, "pilot/best_lr": rates[full_rates.index(lr)]},
+        files=files,
+    )
+    return Pilots(lr, Observation(shape.matmul_params, jobs[0].total_tokens, loss), findings)
+
+
+def _tidy(rate: float) -> float:
+    """Rounded, so that the pilot at the usual rate is the sweep's own point and is reused."""
+    return float(f"{rate:.6g}")

@@ -1,0 +1,1 @@
+"""The full run, and the small runs that other stages order."""

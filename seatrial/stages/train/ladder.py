@@ -1,0 +1,49 @@
+"""One dial, the width, sets a model's other sizes and its usual learning rate."""
+
+import math
+
+from pydantic import ValidationError
+
+from seatrial.core.errors import BadInput
+from seatrial.core.shape import Shape
+from seatrial.stages.train.spec import ModelSpec
+
+
+def shape_of(model: ModelSpec, hidden: int, vocab: int) -> Shape:
+    """The sizes that `model` sets win over those that follow from `hidden`."""
+    if model.vocab and model.vocab < vocab:
+        raise BadInput(
+            f"model.vocab={model.vocab} is smaller than the data's vocabulary of {vocab}. "
+            "Raise model.vocab, or lower data.vocab."
+        )
+    usual_head = 16 if hidden < 128 else 32 if hidden < 256 else 64 if hidden < 2048 else 128
+    heads = model.heads or max(1, hidden // (model.head_size or usual_head))
+    try:
+        return Shape(
+            hidden=hidden,
+            # Near the published shapes: 13 layers at width 1,024, 29 at 4,096.
+            layers=model.layers or max(2, round(math.sqrt(hidden) / 2 - 3)),
+            heads=heads,
+            kv_heads=model.kv_heads or _largest_divisor(heads, at_most=max(1, min(8, heads // 2))),
+            head_size=model.head_size or max(2, hidden // heads // 2 * 2),
+            # SwiGLU has three matrices, so 8/3 of the width costs what 4 times does with two.
+            ffn=model.ffn or math.ceil(hidden * 8 / 3 / 16) * 16,
+            vocab=model.vocab or vocab,
+            rope_base=model.rope_base,
+        )
+    except ValidationError as error:
+        raise BadInput(str(error.errors()[0]["ctx"]["error"])) from None
+
+
+def rung_of(model: ModelSpec, hidden: int, vocab: int) -> Shape:
+    """A small model of the same architecture, with none of the full model's sizes."""
+    return shape_of(ModelSpec(rope_base=model.rope_base), hidden, vocab)
+
+
+def usual_lr(hidden: int) -> float:
+    """A rule of thumb for AdamW, which the pilots correct: 3e-3 at width 128, 2e-4 at 4,096."""
+    return float(f"{3e-3 * (hidden / 128) ** -0.75:.2g}")
+
+
+def _largest_divisor(number: int, at_most: int) -> int:
+    return next(divisor for divisor in range(at_most, 0, -1) if number % divisor == 0)

@@ -1,0 +1,98 @@
+"""A ledger, as named metrics: live for each step, and final."""
+
+from pathlib import Path
+
+import numpy as np
+
+from seatrial.core.errors import RunFailed
+from seatrial.core.events import Step
+from seatrial.core.files import write_csv
+from seatrial.core.jobs import TrainJob
+from seatrial.core.results import Findings
+from seatrial.stages.train.ledger import Ledger
+
+
+def curve_metrics(step: Step) -> dict[str, float]:
+    return {"train/loss": step.loss, "train/grad_norm": step.grad_norm, "train/lr": step.lr}
+
+
+def live_metrics(job: TrainJob, ledger: Ledger, step: Step) -> dict[str, float]:
+    tokens_per_s = job.tokens_per_step / step.seconds
+    metrics = curve_metrics(step) | {
+        "train/tokens_per_s": tokens_per_s,
+        "stability/goodput": ledger.goodput,
+        "stability/loss_spikes": ledger.spikes.count,
+    }
+    if ledger.peak:
+        metrics["train/mfu"] = mfu(job, tokens_per_s, ledger.peak.flops_per_s)
+    return metrics
+
+
+def mfu(job: TrainJob, tokens_per_s: float, peak_flops: float, *, causal: bool = False) -> float:
+    return tokens_per_s * job.shape.flops_per_token(job.seq_len, causal=causal) / peak_flops
+
+
+def final_findings(job: TrainJob, ledger: Ledger, out: Path) -> Findings:
+    tokens = len(ledger.steps) * job.tokens_per_step
+    measured: dict[str, float] = {
+        "train/params": job.shape.params,
+        "train/matmul_params": job.shape.matmul_params,
+        "train/flops_per_token": job.shape.flops_per_token(job.seq_len),
+        "train/steps_done": len(ledger.steps),
+        "train/tokens": tokens,
+        **_speed(job, ledger),
+        "stability/goodput": ledger.goodput,
+        "stability/restarts": max(0, ledger.attempts - 1),
+        "stability/resumed_from_step": ledger.resumed_from_step,
+        "stability/loss_spikes": ledger.spikes.count,
+        "stability/skipped_steps": sum(step.skipped for step in ledger.steps),
+        "stability/wall_seconds": ledger.wall_seconds,
+        "stability/kept_seconds": ledger.kept_seconds,
+        **{f"stability/lost_seconds/{why}": lost for why, lost in ledger.lost_seconds.items()},
+    }
+    files = {
+        "train/steps": write_csv(
+            out / "steps.csv",
+            ["step", "loss", "grad_norm", "lr", "seconds"],
+            [(s.step, s.loss, s.grad_norm, s.lr, s.seconds) for s in ledger.steps],
+        ),
+        "train/validation": write_csv(
+            out / "validation.csv", ["step", "loss"], ledger.validations.items()
+        ),
+    }
+    if ledger.finished:
+        measured["train/memory_gib"] = ledger.finished.memory_gib
+    if ledger.val_loss is not None:
+        measured["train/val_loss"] = ledger.val_loss
+        if job.export:
+            files["train/model"] = job.export.folder
+    environment = {"peak_source": ledger.peak.source} if ledger.peak else {}
+    return Findings(measured=measured, files=files, environment=environment)
+
+
+def _speed(job: TrainJob, ledger: Ledger) -> dict[str, float]:
+    if not (seconds := ledger.warm_step_seconds):
+        return {}
+    fast, median, slow = map(float, np.percentile(seconds, [25, 50, 75]))
+    tokens_per_s = job.tokens_per_step / median
+    speed = {
+        "train/step_seconds": median,
+        "train/tokens_per_s": tokens_per_s,
+        "train/tokens_per_s_p25": job.tokens_per_step / slow,
+        "train/tokens_per_s_p75": job.tokens_per_step / fast,
+    }
+    if not ledger.peak:
+        return speed
+    peak = ledger.peak.flops_per_s
+    if (causal := mfu(job, tokens_per_s, peak, causal=True)) > 1:
+        raise RunFailed(
+            f"The run reached {causal:.2f} times the {ledger.peak.source} peak of "
+            f"{peak / 1e12:.3g} TFLOP/s, so that peak is wrong. If the device was busy while it "
+            "was measured, run again on an idle one."
+        )
+    return speed | {
+        "train/peak_tflops": peak / 1e12,
+        "train/mfu": mfu(job, tokens_per_s, peak),
+        "train/mfu_causal": causal,
+        "train/hfu": mfu(job, tokens_per_s, peak),  # equal while nothing is recomputed
+    }

@@ -1,0 +1,56 @@
+from seatrial.core.schedule import OptimizerSpec
+from seatrial.core.spec import Count, CountOrZero, Positive, Precision, Spec
+
+
+class ModelSpec(Spec):
+    """`hidden` is the one dial: each size that is left unset follows from it."""
+
+    hidden: Count | None = None
+    """The model's width. Unset: the sweep chooses among `scaling.candidates`."""
+    layers: Count | None = None
+    """Decoder blocks."""
+    heads: Count | None = None
+    """Query heads."""
+    kv_heads: Count | None = None
+    """Key and value heads."""
+    head_size: Count | None = None
+    """The width of a head."""
+    ffn: Count | None = None
+    """The feed-forward layer's width."""
+    vocab: Count | None = None
+    """Rows of the embedding. Unset: the tokenizer's size."""
+    rope_base: Positive = 10_000.0
+    """The base of RoPE's wavelengths."""
+
+
+class TrainSpec(Spec):
+    enabled: bool = True
+    """Whether `run` trains the full model."""
+    budget_flops: Positive = 1e13
+    """The full run's compute, from which unset sizes and steps follow."""
+    steps: CountOrZero | None = None
+    """Unset: as many as the budget pays for. With 0, the untrained model is exported."""
+    seq_len: Count = 256
+    """Tokens a sequence."""
+    global_batch: Count = 8
+    """Sequences a step, over all ranks."""
+    micro_batch: Count | None = None
+    """Sequences that a rank takes in one pass. Unset: its whole share."""
+    lr: Positive | None = None
+    """The peak learning rate. Unset: the pilots choose."""
+    precision: Precision | None = None
+    """`fp32`, `bf16` or `fp16`. Unset: the backend's default."""
+    compile: bool = False
+    """Compile each block with `torch.compile`."""
+    val_sequences: Count = 128
+    """The most sequences that a validation reads."""
+    validations: Count = 8
+    """How often the full run is validated, its end included."""
+    optimizer: OptimizerSpec = OptimizerSpec()
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch * self.seq_len
+
+    def steps_for(self, tokens: float) -> int:
+        return max(1, round(tokens / self.tokens_per_step))

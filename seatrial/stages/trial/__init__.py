@@ -1,0 +1,1 @@
+"""What concerns the trial as a whole: its spec, its checks, its recipe and its folder."""

@@ -1,0 +1,48 @@
+"""What a run ran on."""
+
+import json
+import platform
+import subprocess
+from importlib import metadata, resources
+from pathlib import Path
+
+from seatrial.backends.registry import find_hardware
+
+_PACKAGES = (
+    "seatrial",
+    "torch",
+    "deepspeed",
+    "transformers",
+    "tokenizers",
+    "numpy",
+    "prefect",
+    "mlflow",
+)
+
+
+def describe_environment(backend: str) -> dict[str, str]:
+    hardware = find_hardware(backend)
+    return {
+        "backend": backend,
+        "device": hardware.name,
+        "devices": str(hardware.devices),
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        **{package: metadata.version(package) for package in _PACKAGES},
+        "git_commit": _commit(),
+    }
+
+
+def _commit() -> str:
+    """seatrial's own: that of its checkout, or the one that pip installed it from."""
+    checkout = Path(str(resources.files("seatrial"))).parent
+    if (checkout / ".git").exists():
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        try:
+            return subprocess.run(
+                command, cwd=checkout, capture_output=True, text=True, check=True
+            ).stdout.strip()
+        except (OSError, subprocess.CalledProcessError):
+            return "unknown"
+    origin = json.loads(metadata.distribution("seatrial").read_text("direct_url.json") or "{}")
+    return origin.get("vcs_info", {}).get("commit_id", "unknown")

@@ -1,0 +1,116 @@
+"""A run's folder: whose it is, and whether this command starts it, resumes it or finds it done."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from seatrial.core.errors import BadInput
+from seatrial.core.files import write_atomically
+from seatrial.core.results import RESULT_FILE, Result
+from seatrial.core.spec import Record
+from seatrial.stages.trial.preflight import inputs_hash
+from seatrial.stages.trial.spec import Request
+
+_CLAIM_FILE = "run.json"
+_OUR_FOLDERS = ("data", "scaling", "pilot", "train", "eval")
+_OUR_FILES = (RESULT_FILE, "config.yaml", "report.html")
+# These change neither what is trained nor how fast a step is, so a resumed run may alter them.
+_FREE_KEYS = ("home", "out", "ui.", "checkpoint.", "launcher.", "report.", "eval.batch_tokens")
+
+
+class Claim(Record):
+    format: Literal[1] = 1
+    id: str
+    command: str
+    settings: dict[str, Any]
+    inputs_hash: str
+
+
+def finished_result(request: Request) -> Result | None:
+    """The result, if `out` holds this very run and it has ended. Refuses another run's folder."""
+    if not request.out.exists():
+        return None
+    with _locked(request):
+        if _resumable(request, _claim_for(request)) and (request.out / RESULT_FILE).exists():
+            result = Result.read(request.out)
+            return result if result.status in ("ok", "diverged") else None
+    return None
+
+
+@contextmanager
+def claimed(request: Request) -> Iterator[str]:
+    """Holds the folder for this process, and gives the run's id, which a resumed run keeps."""
+    request.out.mkdir(parents=True, exist_ok=True)
+    with _locked(request):
+        claim = _claim_for(request)
+        if earlier := _resumable(request, claim):
+            claim = claim.model_copy(update={"id": earlier.id})
+        else:
+            for name in _OUR_FOLDERS:
+                shutil.rmtree(request.out / name, ignore_errors=True)
+        write_atomically(request.out / _CLAIM_FILE, claim.model_dump_json(indent=1))
+        write_atomically(request.out / "config.yaml", request.spec.to_yaml())
+        yield claim.id
+
+
+@contextmanager
+def _locked(request: Request) -> Iterator[None]:
+    lock = FileLock(request.out / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise BadInput(
+            f"out={request.out} is in use by another seatrial. Wait for it, or choose another out."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _claim_for(request: Request) -> Claim:
+    settings = {k: v for k, v in request.spec.settings.items() if not k.startswith(_FREE_KEYS)}
+    return Claim(
+        id=uuid.uuid4().hex,
+        command=request.command,
+        settings=settings,
+        inputs_hash=inputs_hash(request),
+    )
+
+
+def _resumable(request: Request, claim: Claim) -> Claim | None:
+    """The earlier claim if it is for the same run, or None if the folder holds nothing to lose."""
+    out = request.out
+    try:
+        earlier = Claim.model_validate_json((out / _CLAIM_FILE).read_bytes())
+    except (OSError, ValidationError):
+        if theirs := [
+            name for name in (_CLAIM_FILE, *_OUR_FILES, *_OUR_FOLDERS) if (out / name).exists()
+        ]:
+            raise BadInput(
+                f"out={out} already has a {theirs[0]} that a run would overwrite. Choose another out."
+            ) from None
+        return None
+    difference = _difference(earlier, claim)
+    if difference is None:
+        return earlier
+    ended = (out / RESULT_FILE).exists() and Result.read(out).status in ("ok", "diverged")
+    if ended or any(out.glob("train/checkpoints/step-*")):
+        raise BadInput(f"out={out} holds another run: {difference}. Choose another out.")
+    return None
+
+
+def _difference(earlier: Claim, claim: Claim) -> str | None:
+    if earlier.command != claim.command:
+        return f"it was `seatrial {earlier.command}`"
+    for key, value in earlier.settings.items():
+        if claim.settings.get(key, value) != value:
+            return f"it had {key}={value}, not {claim.settings[key]}"
+    if earlier.inputs_hash != claim.inputs_hash:
+        return "its input files have changed since"
+    return None

@@ -1,0 +1,71 @@
+"""Refuses bad input before any server starts or any work is done."""
+
+from seatrial.backends.registry import find_hardware
+from seatrial.core.errors import BadInput
+from seatrial.core.files import check_writable, sha256_of
+from seatrial.core.store import key_of
+from seatrial.stages.data.documents import find_corpus
+from seatrial.stages.data.stage import check_data, corpus_hash
+from seatrial.stages.data.tokenizer import load_tokenizer
+from seatrial.stages.evaluate.models import find_model
+from seatrial.stages.evaluate.stage import exam_hash, load_exam
+from seatrial.stages.scaling.stage import check_scaling
+from seatrial.stages.train.ladder import shape_of
+from seatrial.stages.train.setup import check_training
+from seatrial.stages.trial.spec import Request
+
+
+def check_request(request: Request) -> None:
+    spec, stages = request.spec, request.stages
+    if not stages:
+        raise BadInput("Every stage is switched off. Switch one on.")
+    find_hardware(spec.backend.name)
+    for key, folder in {"home": spec.home, "out": request.out}.items():
+        check_writable(folder, key)
+        if spec.data.path and folder.resolve().is_relative_to(spec.data.path.resolve()):
+            raise BadInput(
+                f"{key}={folder} lies inside data.path, so a run's own files would be read as "
+                f"documents. Set {key} to a folder outside it."
+            )
+    if request.trains:
+        check_training(spec.train, spec.parallel, spec.cluster)
+        vocab = load_tokenizer(spec.data.tokenizer).size if spec.data.tokenizer else spec.data.vocab
+        for hidden in [spec.model.hidden] if spec.model.hidden else spec.scaling.candidates:
+            shape_of(spec.model, hidden, vocab)
+    if "scaling" in stages:
+        check_scaling(spec.scaling, spec.train)
+    if "data" in stages:
+        check_data(spec.data)
+    if "eval" in stages:
+        _check_eval(request)
+
+
+def inputs_hash(request: Request) -> str:
+    """Changes when any file that the user gave changes."""
+    spec = request.spec
+    parts = []
+    if "data" in request.stages and spec.data.path:
+        parts.append(corpus_hash(find_corpus(spec.data.path)))
+    if "data" in request.stages and spec.data.tokenizer:
+        parts.append(load_tokenizer(spec.data.tokenizer).tokenizer.to_str())
+    if "eval" in request.stages and spec.eval.path:
+        parts.append(exam_hash(load_exam(spec.eval, spec.store)))
+    if "eval" in request.stages and spec.eval.model:
+        parts += map(sha256_of, sorted(find_model(spec.eval.model).glob("*.safetensors")))
+    return key_of(parts)
+
+
+def _check_eval(request: Request) -> None:
+    spec = request.spec
+    load_exam(spec.eval, spec.store, spec.data.seed)
+    if spec.eval.model:
+        find_model(spec.eval.model)
+    elif "train" not in request.stages:
+        raise BadInput(
+            "eval.model is not set. Give a Hugging Face folder or name, or a run's folder."
+        )
+    elif spec.data.source == "random":
+        raise BadInput(
+            "A model trained on data=random has no tokenizer and cannot sit an exam. "
+            "Set eval.enabled=false."
+        )

@@ -1,0 +1,86 @@
+"""The full run's recipe and forecast: the user's values, else what the earlier stages found."""
+
+from dataclasses import dataclass
+
+from seatrial.core.results import Choice, Findings, Origin
+from seatrial.core.shape import Shape
+from seatrial.core.updates import Notice, Sink, ignore
+from seatrial.stages.pilot.stage import Pilots
+from seatrial.stages.scaling.law import Law
+from seatrial.stages.scaling.sizing import best_shape
+from seatrial.stages.train.ladder import usual_lr
+from seatrial.stages.train.setup import Setup, precision_for
+from seatrial.stages.trial.spec import Request
+
+# Up to here, repeated data is nearly as good as fresh (Muennighoff et al. 2023).
+_MAX_FRESH_EPOCHS = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    shape: Shape
+    steps: int
+    lr: float
+    choices: dict[str, Choice]
+    forecast: Findings
+
+
+def full_shape(request: Request, setup: Setup, law: Law | None) -> Shape:
+    if setup.model.hidden:
+        return setup.shape(setup.model.hidden)
+    return best_shape(request.spec.scaling.candidates, setup, law)
+
+
+def decide(
+    request: Request, setup: Setup, law: Law | None, pilots: Pilots | None, sink: Sink = ignore
+) -> Recipe:
+    train = setup.train
+    shape = full_shape(request, setup, law)
+    steps = train.steps_for(setup.budget_tokens(shape)) if train.steps is None else train.steps
+    lr = train.lr or (pilots.lr if pilots else usual_lr(shape.hidden))
+    precision = precision_for(train, setup.cluster)
+
+    def choice(key: str, value: int | float | str, otherwise: Origin) -> tuple[str, Choice]:
+        if request.spec.settings[key] is not None:
+            otherwise = "user" if request.user_set(key) else "preset"
+        return key, Choice(value=value, origin=otherwise)
+
+    choices = [
+        choice("model.hidden", shape.hidden, "sweep" if law else "default"),
+        choice(
+            "model.layers", shape.layers, "sweep" if law and not setup.model.hidden else "default"
+        ),
+        choice("train.steps", steps, "budget"),
+        choice("train.lr", lr, "pilot" if pilots else "default"),
+        choice("train.precision", precision, "default"),
+        choice("parallel.zero", setup.layout.zero_stage(precision), "default"),
+    ]
+    tokens = steps * train.tokens_per_step
+    forecast = Findings()
+    if law and tokens:
+        forecast = _forecast(law, pilots, shape.matmul_params, tokens)
+        if (epochs := tokens / setup.data.index.count("train")) > _MAX_FRESH_EPOCHS:
+            sink(
+                Notice(
+                    f"The full run reads its data {epochs:.1f} times; the law assumes fresh data."
+                )
+            )
+    return Recipe(shape, steps, lr, dict(choices), forecast)
+
+
+def hindsight(recipe: Recipe, trained: Findings) -> Findings:
+    """How far the forecast was from the loss that was then measured, as a share of that loss."""
+    if (predicted := recipe.forecast.modelled.get("scaling/predicted_loss")) is None:
+        return Findings()
+    error = predicted / trained.measured["train/val_loss"] - 1
+    return Findings(measured={"scaling/prediction_error": error})
+
+
+def _forecast(law: Law, pilots: Pilots | None, params: int, tokens: int) -> Findings:
+    """The law's loss, scaled by how far the final recipe's pilot came from the law."""
+    swept, correction = law.loss(params, tokens), 1.0
+    if pilots and (best := pilots.best):
+        correction = best.loss / law.loss(best.params, best.tokens)
+    return Findings(
+        modelled={"scaling/predicted_loss": swept * correction, "scaling/uncorrected_loss": swept}
+    )

@@ -1,0 +1,127 @@
+"""Every config key, and one run's request."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import Field
+
+from seatrial.core.jobs import CheckpointSpec
+from seatrial.core.layout import Layout
+from seatrial.core.spec import Count, Seed, Spec, UserPath
+from seatrial.core.store import Store
+from seatrial.launch.spec import BackendSpec, Cluster, LauncherSpec
+from seatrial.stages.data.spec import DataSpec
+from seatrial.stages.data.stage import PreparedData
+from seatrial.stages.evaluate.spec import EvalSpec
+from seatrial.stages.pilot.spec import PilotSpec
+from seatrial.stages.scaling.spec import ScalingSpec
+from seatrial.stages.train.setup import Setup
+from seatrial.stages.train.spec import ModelSpec, TrainSpec
+
+Stage = Literal["data", "scaling", "pilot", "train", "eval"]
+
+
+class ReportSpec(Spec):
+    enabled: bool = True
+    """Whether a run draws `report.html`."""
+
+
+class UiSpec(Spec):
+    host: str = "127.0.0.1"
+    """Where `seatrial ui` listens. MLflow has no login, so keep it on loopback."""
+    port: Annotated[Count, Field(le=65535)] = 5000
+    """Its port."""
+
+
+class TrialSpec(Spec):
+    preset_name: str = ""
+    """Set by `preset=NAME`."""
+    home: UserPath = Path("results")
+    """Holds the store, `mlflow.db` and Prefect's state. `SEATRIAL_HOME` sets it too."""
+    out: UserPath | None = None
+    """This run's folder. Unset: a new one under `home`."""
+    experiment: Annotated[str, Field(min_length=1, max_length=200)] = "seatrial"
+    """The MLflow experiment."""
+    seed: Seed = 0
+    """Seeds the initial weights and the order of the samples."""
+    backend: BackendSpec = BackendSpec()
+    launcher: LauncherSpec = LauncherSpec()
+    data: DataSpec = DataSpec()
+    scaling: ScalingSpec = ScalingSpec()
+    pilot: PilotSpec = PilotSpec()
+    model: ModelSpec = ModelSpec()
+    train: TrainSpec = TrainSpec()
+    parallel: Layout = Layout()
+    checkpoint: CheckpointSpec = CheckpointSpec()
+    eval: EvalSpec = EvalSpec()
+    report: ReportSpec = ReportSpec()
+    ui: UiSpec = UiSpec()
+
+    @property
+    def cluster(self) -> Cluster:
+        return Cluster(self.backend, self.launcher)
+
+    @property
+    def store(self) -> Store:
+        return Store(self.home / "store")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every value, under its dotted key."""
+        return dict(_flattened(self.model_dump(mode="json")))
+
+    def setup(self, data: PreparedData) -> Setup:
+        return Setup(data, self.model, self.train, self.parallel, self.cluster, self.seed)
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), allow_unicode=True, sort_keys=False)
+
+
+class Request(Spec):
+    command: Stage | Literal["run"]
+    spec: TrialSpec
+    overrides: tuple[str, ...] = ()
+    """As the user typed them."""
+    varied: tuple[str, ...] = ()
+    """The overrides that tell this job from the others of its multirun."""
+
+    @property
+    def out(self) -> Path:
+        if self.spec.out is None:
+            raise ValueError("the request has no `out` yet")
+        return self.spec.out
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """Those that run, in order. A single stage brings only the data that it needs."""
+        spec = self.spec
+        if self.command != "run":
+            return (self.command,) if self.command in ("data", "eval") else ("data", self.command)
+        training = spec.scaling.enabled or spec.pilot.enabled or spec.train.enabled
+        wanted: dict[Stage, bool] = {
+            "data": spec.data.enabled or training,
+            "scaling": spec.scaling.enabled,
+            "pilot": spec.pilot.enabled,
+            "train": spec.train.enabled,
+            "eval": spec.eval.enabled and (spec.train.enabled or spec.eval.model is not None),
+        }
+        return tuple(stage for stage, runs in wanted.items() if runs)
+
+    @property
+    def trains(self) -> bool:
+        return bool({"scaling", "pilot", "train"} & set(self.stages))
+
+    def user_set(self, key: str) -> bool:
+        """Whether the user typed the key, or chose the group that holds it."""
+        typed = {override.partition("=")[0].lstrip("+~") for override in self.overrides}
+        return bool(typed & {key, key.partition(".")[0]})
+
+
+def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,1 @@
+"""Results and live metrics go to MLflow. No other package imports it."""

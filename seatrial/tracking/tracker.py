@@ -1,0 +1,107 @@
+"""Sends to MLflow from a thread of its own, so that an outage never stops or slows a run."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from mlflow.exceptions import MlflowException
+
+from seatrial.core.results import Basis, Status
+from seatrial.tracking.runs import Reading, RunPath, RunTree
+
+_FLUSH_SECONDS = 3.0
+_READINGS_A_BATCH = 1000
+_log = logging.getLogger(__name__)
+
+
+class Tracker:
+    def __init__(self, home: Path, experiment: str, trial_id: str) -> None:
+        self._tree = RunTree(home, experiment, trial_id)
+        self._calls: deque[Callable[[], None]] = deque()
+        self._readings: dict[RunPath, list[Reading]] = {}
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._lost = False
+        self._thread = threading.Thread(target=self._send, name="tracker", daemon=True)
+
+    def open(self, name: str) -> None:
+        """Starts the trial's run. A new store is created here, before anything is being timed."""
+        self._enqueue(partial(self._tree.start, (), name))
+        self._drain()
+        self._thread.start()
+
+    def start(self, path: RunPath) -> None:
+        self._enqueue(partial(self._tree.start, path, path[-1]))
+
+    def describe(
+        self, path: RunPath, params: Mapping[str, object], tags: Mapping[str, str]
+    ) -> None:
+        self._enqueue(partial(self._tree.describe, path, params, tags))
+
+    def log_step(self, path: RunPath, step: int, metrics: Mapping[str, float]) -> None:
+        now = _now()
+        with self._lock:
+            readings = self._readings.setdefault(path, [])
+            readings += [(name, value, now, step) for name, value in metrics.items()]
+
+    def log_figures(
+        self, path: RunPath, metrics: Mapping[str, float], basis: Mapping[str, Basis]
+    ) -> None:
+        self._enqueue(partial(self._tree.log_figures, path, metrics, _now()))
+        self.describe(path, {}, {f"basis.{name}": label for name, label in basis.items()})
+
+    def log_file(self, path: RunPath, file: Path) -> None:
+        self._enqueue(partial(self._tree.log_file, path, file))
+
+    def end(self, path: RunPath, status: Status) -> None:
+        self._enqueue(partial(self._tree.end, path, status))
+
+    def close(self) -> bool:
+        """Sends what is left, and says whether everything arrived."""
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        return self._drain() and not self._lost
+
+    def _enqueue(self, *calls: Callable[[], None]) -> None:
+        """Waiting readings go first, so that nothing overtakes them."""
+        with self._lock:
+            for path, readings in self._readings.items():
+                for start in range(0, len(readings), _READINGS_A_BATCH):
+                    batch = readings[start : start + _READINGS_A_BATCH]
+                    self._calls.append(partial(self._tree.log_curves, path, batch))
+            self._readings = {}
+            self._calls.extend(calls)
+
+    def _send(self) -> None:
+        while not self._closing.wait(_FLUSH_SECONDS):
+            self._drain()
+
+    def _drain(self) -> bool:
+        """Stops at an outage, and keeps that call and the later ones for the next try."""
+        self._enqueue()
+        while self._calls:
+            try:
+                self._calls[0]()
+            except Exception as error:
+                _log.warning("MLflow did not take a call: %s", type(error).__name__, exc_info=True)
+                if not _is_refusal(error):
+                    return False
+                self._lost = True
+            self._calls.popleft()
+        return True
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Sending the same call again would not help."""
+    if isinstance(error, MlflowException):
+        return error.error_code in ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST")
+    return isinstance(error, KeyError | FileNotFoundError | PermissionError)
+
+
+def _now() -> int:
+    return round(time.time() * 1000)

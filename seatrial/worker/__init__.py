@@ -1,0 +1,1 @@
+"""What runs on a device. A worker reads a job file and writes events."""

@@ -1,0 +1,54 @@
+"""`python -m seatrial.worker JOB_FILE`: one rank, which takes the file's jobs in order."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from seatrial.core.errors import BadInput, SeatrialError
+from seatrial.core.events import EventWriter, Failed, event_file
+from seatrial.core.jobs import JobFile, TrainJob
+
+
+def main(job_file: Path) -> int:
+    work = JobFile.model_validate_json(job_file.read_bytes())
+    emit = EventWriter(event_file(work.folder, work.attempt, int(os.environ["RANK"])))
+    try:
+        _take_jobs(work, emit)
+    except Exception as error:
+        traceback.print_exc()
+        known = isinstance(error, SeatrialError)
+        message = str(error) if known else f"{type(error).__name__}: {error}"
+        emit(Failed(message=message, bad_input=isinstance(error, BadInput)))
+        return 1
+    return 0
+
+
+def _take_jobs(work: JobFile, emit: EventWriter) -> None:
+    # Imported late, so that a broken installation is reported as an event too.
+    from seatrial.worker.rank import join_ranks
+
+    rank = join_ranks(work, emit)
+    for job in work.jobs:
+        if isinstance(job, TrainJob):
+            from seatrial.worker.loop import train
+
+            stop = threading.Event()
+            if job.checkpointing:  # other jobs have nothing to save, and may die at once
+                signal.signal(signal.SIGTERM, lambda *_, stop=stop: stop.set())  # type: ignore[misc]
+            train(job, rank, stop)
+        else:
+            from seatrial.worker.scoring import score
+
+            score(job, rank)
+    rank.barrier()
+
+
+if __name__ == "__main__":
+    status = main(Path(sys.argv[1]))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # torch's orderly exit takes seconds, and after a peer's failure it can hang.
+    os._exit(status)
