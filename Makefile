@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint quick install
+.PHONY: run test lint quick docs install
 
 run: install  ## the demo trial; add overrides with ARGS="train.lr=3e-3"
 	$(BIN)/seatrial run $(ARGS)
@@ -18,6 +18,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python scripts/config_reference.py > docs/config.md
 
 install: $(VENV)/.installed
 

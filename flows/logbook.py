@@ -1,4 +1,4 @@
-"""Joins the stages' findings into one result, and passes their updates to MLflow and the terminal."""
+"""Joins the stages' findings into one result, and passes updates to MLflow and the terminal."""
 
 import math
 import shlex

@@ -27,7 +27,7 @@ examples:
 
 exit status: 0 success, 1 the run failed, 2 bad input, 130 or 143 interrupted"""
 # Nothing phones home, unless the user has asked for it.
-_QUIET = {
+NO_TELEMETRY = {
     "DO_NOT_TRACK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -44,7 +44,7 @@ class _Terminated(KeyboardInterrupt):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(sys.argv[1:] if argv is None else argv)
-    for name, value in _QUIET.items():
+    for name, value in NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
     signal.signal(signal.SIGTERM, _terminate)
     try:

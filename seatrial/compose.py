@@ -100,7 +100,9 @@ def _split(override: str) -> tuple[str, str]:
     # `lr` is nearer to `train.lr` than any spelling distance would say.
     endings = [name for name in known if name.endswith(f".{key.lower()}")]
     siblings = [name for name in known if name.startswith(f"{key.partition('.')[0]}.")]
-    hint = f"Did you mean {' or '.join(endings)}?" if endings else suggest(key, known)
+    hint = suggest(key, known)
+    if endings and key.lower() not in known:
+        hint = f"Did you mean {' or '.join(endings)}?"
     if hint.startswith("Choose") or key in TrialSpec.model_fields:
         hint = f"Choose from: {', '.join(siblings or sorted({*_GROUPS, *TrialSpec.model_fields}))}."
     raise BadInput(f"{key} is not a config key. {hint}")

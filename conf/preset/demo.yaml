@@ -9,9 +9,11 @@ data:
   vocab: 1024
 scaling:
   widths: [32, 48, 64]
-  tokens: [5.0e4, 1.0e5, 2.0e5]
+  tokens: [7.5e4, 1.5e5, 3.0e5]
   candidates: [80, 96]
+pilot:
+  tokens: 1.5e5
 train:
-  budget_flops: 2.0e12
-  seq_len: 96
-  global_batch: 8
+  budget_flops: 1.6e12
+  seq_len: 160
+  global_batch: 4

@@ -29,7 +29,7 @@ _CONFIG_NAMES = {
 def write_model(
     folder: Path, shape: Shape, context: int, weights: Iterable[tuple[str, Tensor]], eos: int | None
 ) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, weight in weights:
         parts = _llama_parts(name, shape)
         pieces = weight.split(list(parts.values())) if len(parts) > 1 else [weight]

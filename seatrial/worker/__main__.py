@@ -37,7 +37,7 @@ def _take_jobs(work: JobFile, emit: EventWriter) -> None:
 
             stop = threading.Event()
             if job.checkpointing:  # other jobs have nothing to save, and may die at once
-                signal.signal(signal.SIGTERM, lambda *_, stop=stop: stop.set())  # type: ignore[misc]
+                signal.signal(signal.SIGTERM, lambda *_, stop=stop: stop.set())
             train(job, rank, stop)
         else:
             from seatrial.worker.scoring import score

@@ -30,6 +30,7 @@ class Vocabulary:
         """Each text's ids, then the end mark. The mark's name inside a text stays text."""
         self.tokenizer.encode_special_tokens = True
         end = self.tokenizer.token_to_id(self.end_of_text)
+        assert end is not None  # both ways of making a vocabulary add it
         encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [[*encoding.ids, end] for encoding in encodings]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from seatrial.stages.demo.world import Fact, Topic
 
-DOCUMENTS_A_TOPIC = 300
+DOCUMENTS_A_TOPIC = 400
 SENTENCES_A_DOCUMENT = 36
 PLANTED_A_TOPIC = 8
 """Of each kind: exact copies, copies with one character changed, and spam."""

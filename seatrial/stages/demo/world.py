@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-THINGS_A_TOPIC = 32
+THINGS_A_TOPIC = 20
 _SYLLABLES = "岚澜珞琅翎绮漪璃霁岫芷蘅筠曜昙朔辰沧溟渊霄鸾麟骐瑶琨珩玥荻蓁莜芮菡黛赭缃绛皓"
 
 

@@ -83,10 +83,11 @@ def evaluate(
         files["eval/subjects"] = out / "subjects.json"
         text = TypeAdapter(list[SubjectScore]).dump_json(scores, indent=1).decode()
         write_atomically(files["eval/subjects"], text)
+    protocol = [spec.protocol, spec.split, f"{spec.shots}-shot", f"{spec.subject_names} names"]
     environment = {
         "exam": spec.name,
         "exam_hash": exam_hash(subjects),
-        "exam_protocol": f"{spec.protocol}, {spec.split}, {spec.shots}-shot, {spec.subject_names} names",
+        "exam_protocol": ", ".join(protocol),
     }
     return Findings(measured=measured, files=files, environment=environment)
 

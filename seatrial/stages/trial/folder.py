@@ -93,7 +93,7 @@ def _resumable(request: Request, claim: Claim) -> Claim | None:
             name for name in (_CLAIM_FILE, *_OUR_FILES, *_OUR_FOLDERS) if (out / name).exists()
         ]:
             raise BadInput(
-                f"out={out} already has a {theirs[0]} that a run would overwrite. Choose another out."
+                f"out={out} has a {theirs[0]} that a run would overwrite. Choose another out."
             ) from None
         return None
     difference = _difference(earlier, claim)

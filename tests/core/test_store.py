@@ -1,0 +1,35 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+
+def write(folder):
+    (folder / "file").write_text("whole")
+
+
+def test_an_entry_is_built_once_even_when_asked_for_at_once(store):
+    def slowly(folder):
+        time.sleep(0.1)
+        write(folder)
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda _: store.obtain("kind", "key", slowly), range(4)))
+    assert sorted(reused for _, reused in answers) == [False, True, True, True]
+
+
+def test_a_failed_build_leaves_no_entry(store):
+    def fail(folder):
+        write(folder)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        store.obtain("kind", "key", fail)
+    assert store.find("kind", "key") is None
+
+
+def test_an_entry_with_a_shortened_file_is_built_again(store):
+    folder, _ = store.obtain("kind", "key", write)
+    (folder / "file").write_text("wh")
+    assert store.obtain("kind", "key", write) == (folder, False)
+    assert (folder / "file").read_text() == "whole"

@@ -1,0 +1,46 @@
+import pytest
+
+from seatrial.core.errors import BadInput
+from seatrial.core.tables import read_table
+
+CLEAN = "question,A\n问题一,NA\n问题二,007\n"
+EXPECTED = [{"question": "问题一", "a": "NA"}, {"question": "问题二", "a": "007"}]
+
+
+def cells_of(tmp_path, content):
+    (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [row.cells for row in read_table(tmp_path / "t.csv", ["question", "A"])]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("gbk"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace("question,A", " Question , a "),
+        "期末考试,\n\n" + CLEAN,
+        CLEAN.replace("\n", "\n,\n\n"),
+        CLEAN.replace("问题二", "question,A\n问题二"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_clean_cells(tmp_path, content):
+    assert cells_of(tmp_path, content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('question,A\n"two\nlines",x\nshort\n', "line 4 has 1 cells"),
+        ("question,A\n1,2,3\n", "line 2 has 3 cells"),
+        ('question,A\n"open,x\nmore,y\n', "line 2.*quotes"),
+        ("text,A\nq,x\n", "no header with the columns question, A"),
+        ("question,A,a\nq,x,y\n", "two columns named a"),
+    ],
+)
+def test_a_broken_table_is_named_by_line(tmp_path, content, message):
+    with pytest.raises(BadInput, match=message):
+        cells_of(tmp_path, content)

@@ -1,0 +1,142 @@
+"""The demo as a new user runs it: no overrides, and no server of their own."""
+
+import csv
+import json
+import math
+import shutil
+import signal
+import urllib.request
+
+import psutil
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rig.cli import alive, result_in, seatrial, start
+from rig.records import mlflow_client, mlflow_runs, prefect_states
+from seatrial.flows.servers import free_port
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory):
+    return tmp_path_factory.mktemp("workplace")
+
+
+@pytest.fixture(scope="module")
+def done(home, workplace):
+    done = seatrial("run", "out=演示", cwd=workplace, SEATRIAL_HOME=str(home))
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def out(done, workplace):
+    return workplace / "演示"
+
+
+def test_it_learns_the_facts_and_is_labelled_a_demo(done, out):
+    assert result_in(out)["metrics"]["eval/cloze_accuracy"] >= 0.6
+    assert "Demo exam by cloze" in done.stdout
+    assert "Demo exam by cloze" in (out / "report.html").read_text("utf-8")
+
+
+def test_the_terminal_has_progress_and_no_noise_and_the_folder_no_litter(done, workplace):
+    ours = ("Starting", "Writing", "data", "scaling", "pilot", "train", "eval")
+    assert [line for line in done.stderr.splitlines() if not line.startswith(ours)] == []
+    assert " left" in done.stderr
+    assert [path.name for path in workplace.iterdir()] == ["演示"]
+
+
+def test_the_result_gives_each_figures_basis_and_each_choices_origin(out):
+    result = result_in(out)
+    assert (result["format"], result["status"]) == (1, "ok")
+    assert result["basis"].keys() == result["metrics"].keys()
+    assert result["basis"]["train/mfu"] == "measured"
+    assert result["basis"]["scaling/predicted_loss"] == "modelled"
+    assert result["choices"]["model.hidden"]["origin"] == "sweep"
+    assert result["choices"]["train.lr"]["origin"] == "pilot"
+    assert all((out / file).exists() for file in result["files"].values())
+    assert result["files"]["train/model"] == "train/model"
+
+
+def test_goodput_is_the_steps_own_time_over_the_wall_time(out):
+    metrics = result_in(out)["metrics"]
+    with (out / "train/steps.csv").open() as file:
+        seconds = sum(float(row["seconds"]) for row in csv.DictReader(file))
+    lost = [value for name, value in metrics.items() if name.startswith("stability/lost_seconds/")]
+    assert metrics["stability/goodput"] == pytest.approx(
+        seconds / metrics["stability/wall_seconds"]
+    )
+    assert min(lost) >= 0
+    assert metrics["stability/wall_seconds"] <= metrics["train/stage_seconds"]
+
+
+def test_transformers_gives_the_exported_model_the_exams_log_probabilities(out):
+    model = AutoModelForCausalLM.from_pretrained(out / "train/model")
+    tokenizer = AutoTokenizer.from_pretrained(out / "train/model")
+    answer = json.loads((out / "eval/predictions.jsonl").read_bytes().splitlines()[0])
+    logits = model(tokenizer(answer["prompt"], return_tensors="pt").input_ids).logits[0, -1]
+    theirs = {x: logits.log_softmax(-1)[tokenizer.convert_tokens_to_ids(x)].item() for x in "ABCD"}
+    assert answer["logprobs"] == pytest.approx(theirs, abs=1e-4)
+
+
+def test_mlflow_has_the_tree_the_curves_the_figures_and_the_report(home, out):
+    runs, client, result = mlflow_runs(home, out), mlflow_client(home), result_in(out)
+    trial, train = runs["trial"], runs["trial/train"]
+    assert {run.info.status for run in runs.values()} == {"FINISHED"}
+    assert len(runs) == 1 + 5 + 9 + 3
+    for path, run in runs.items():
+        if path != "trial":
+            assert run.data.tags["mlflow.parentRunId"] == runs[path.rpartition("/")[0]].info.run_id
+    assert {name: trial.data.metrics[name] for name in result["metrics"]} == result["metrics"]
+    assert float(trial.data.params["train.lr"]) == result["choices"]["train.lr"]["value"]
+    for key in ("torch", "device", "git_commit", "data_hash", "tokenizer_hash"):
+        assert trial.data.tags[f"environment.{key}"] == result["environment"][key]
+    for name in ("train/loss", "train/grad_norm", "train/mfu", "stability/goodput"):
+        history = client.get_metric_history(train.info.run_id, name)
+        assert len(history) >= result["metrics"]["train/steps_done"]
+        assert all(math.isfinite(metric.value) for metric in history)
+    assert "report.html" in [file.path for file in client.list_artifacts(trial.info.run_id)]
+
+
+def test_the_forecast_was_recorded_before_the_full_run_began(home, out):
+    runs = mlflow_runs(home, out)
+    (forecast,) = mlflow_client(home).get_metric_history(
+        runs["trial"].info.run_id, "scaling/predicted_loss"
+    )
+    launched = json.loads((out / "train/attempts/1/launcher.jsonl").read_bytes().splitlines()[0])
+    assert forecast.timestamp / 1000 <= launched["time"] + 0.001
+
+
+def test_prefect_has_a_completed_flow_with_its_tasks(home, out):
+    assert prefect_states(home, out) == (["COMPLETED"], ["COMPLETED"] * 6)
+
+
+def test_a_copied_folder_redraws_the_same_page(out, tmp_path):
+    copy = shutil.copytree(out, tmp_path / "copy", ignore=shutil.ignore_patterns("report.html"))
+    assert seatrial("report", copy).returncode == 0
+    assert (copy / "report.html").read_bytes() == (out / "report.html").read_bytes()
+
+
+def test_the_same_command_again_shows_the_result_and_changes_nothing(home, out):
+    before = (out / "result.json").read_bytes()
+    again = seatrial("run", f"out={out}", f"home={home}")
+    assert (again.returncode, (out / "result.json").read_bytes()) == (0, before)
+    assert "already ended" in again.stderr
+
+
+def test_ui_serves_the_runs_on_loopback_and_leaves_nothing_behind(home, out):
+    run_id, port = mlflow_runs(home, out)["trial"].info.run_id, free_port()
+    ui = start("ui", f"home={home}", f"ui.port={port}")
+    try:
+        assert f"http://127.0.0.1:{port}" in ui.stdout.readline()
+        url = f"http://127.0.0.1:{port}/get-artifact?path=report.html&run_uuid={run_id}"
+        with urllib.request.urlopen(url) as page:
+            assert page.read() == (out / "report.html").read_bytes()
+        children = psutil.Process(ui.pid).children(recursive=True)
+        assert {c.laddr.ip for child in children for c in child.net_connections()} == {"127.0.0.1"}
+    finally:
+        ui.send_signal(signal.SIGTERM)
+        ui.communicate(timeout=60)
+    assert not alive(children)

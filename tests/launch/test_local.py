@@ -1,0 +1,29 @@
+import psutil
+import pytest
+
+from rig.cli import alive
+from rig.jobs import tiny_job
+from seatrial.core.errors import RunFailed
+from seatrial.core.events import Step
+from seatrial.core.layout import Layout
+from seatrial.launch.local import run_jobs
+from seatrial.launch.spec import Cluster
+
+pytestmark = pytest.mark.slow
+
+
+def test_ranks_keep_to_loopback_and_a_killed_one_is_named_and_ends_the_rest(tokens, tmp_path):
+    ranks, addresses = [], set()
+
+    def kill_rank_1(event):
+        if isinstance(event, Step) and not ranks:
+            ranks.extend(p for p in psutil.Process().children() if str(tmp_path) in p.cmdline()[-1])
+            addresses.update(c.laddr.ip for rank in ranks for c in rank.net_connections())
+            next(rank for rank in ranks if rank.environ()["RANK"] == "1").kill()
+
+    job = tiny_job(tokens, steps=10**6, layout=Layout(dp=2))
+    with pytest.raises(RunFailed, match="Rank 1 was ended by SIGKILL"):
+        run_jobs([job], 2, Cluster(), tmp_path, kill_rank_1)
+    assert addresses == {"127.0.0.1"}
+    assert len(ranks) == 2
+    assert not alive(ranks)

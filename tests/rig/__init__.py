@@ -1,0 +1,1 @@
+"""What the tests share: small specs, real workers, and independent oracles."""

@@ -1,0 +1,66 @@
+"""The real command line, as a child process."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+
+SEATRIAL = [sys.executable, "-m", "seatrial"]
+TINY_TRAINING = [
+    "data.vocab=300",
+    "model.hidden=32",
+    "train.seq_len=32",
+    "train.global_batch=4",
+    "train.val_sequences=8",
+]
+
+
+def environment(**extra):
+    ours = ("PREFECT_", "MLFLOW_", "SEATRIAL_")
+    return {k: v for k, v in os.environ.items() if not k.startswith(ours)} | extra
+
+
+def seatrial(*arguments, cwd=None, **extra):
+    return subprocess.run(
+        [*SEATRIAL, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=environment(**extra),
+        timeout=900,
+    )
+
+
+def start(*arguments, **extra):
+    return subprocess.Popen(
+        [*SEATRIAL, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment(**extra),
+        start_new_session=True,
+    )
+
+
+def result_in(folder):
+    return json.loads((folder / "result.json").read_text("utf-8"))
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def alive(processes):
+    def is_alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if is_alive(process)]

@@ -1,0 +1,51 @@
+"""Tiny training jobs, and running them on real ranks."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from seatrial.core.jobs import TrainJob
+from seatrial.core.layout import Layout
+from seatrial.core.schedule import OptimizerSpec
+from seatrial.core.shape import Shape
+from seatrial.launch.local import run_jobs
+from seatrial.launch.spec import Cluster
+from seatrial.stages.data.shards import ShardWriter
+from seatrial.stages.train.ledger import Ledger
+
+TINY = Shape(layers=2, hidden=32, heads=4, kv_heads=2, head_size=8, ffn=48, vocab=64)
+
+
+def write_tokens(folder, train=4000, val=200, vocab=64):
+    """Each token mostly follows from the one before, so there is something to learn."""
+    generator = np.random.default_rng(0)
+    writer = ShardWriter(folder, vocab)
+    for split, count in (("train", train), ("val", val)):
+        writer.add(split, "walk", np.cumsum(generator.choice([1, 1, 1, 5], count)) % vocab)
+    writer.finish()
+    return folder
+
+
+def tiny_job(tokens, name="tiny", **changes):
+    fields = {
+        "shape": TINY,
+        "seed": 1,
+        "steps": 20,
+        "seq_len": 16,
+        "global_batch": 8,
+        "micro_batch": 2,
+        "lr": 1e-2,
+        # Low enough to bite on every step, so that a wrong norm would change the weights.
+        "optimizer": OptimizerSpec(clip=0.3),
+        "precision": "fp32",
+        "layout": Layout(),
+        "val_sequences": 7,
+    }
+    return TrainJob(name=name, tokens=tokens, **fields | changes)
+
+
+def run(jobs, folder, cluster=Cluster()):  # noqa: B008
+    """Each job's ledger. One worker takes them all, so that start-up is paid once."""
+    ledgers = defaultdict(Ledger)
+    run_jobs(jobs, jobs[0].layout.ranks, cluster, folder, lambda e: ledgers[e.job].add(e))
+    return dict(ledgers)

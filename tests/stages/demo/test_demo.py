@@ -1,0 +1,29 @@
+import pyarrow.parquet as pq
+
+from seatrial.core.store import Store
+from seatrial.stages.data.spec import DataSpec
+from seatrial.stages.data.stage import prepare_data
+from seatrial.stages.demo.corpus import DOCUMENTS_A_TOPIC, PLANTED_A_TOPIC
+from seatrial.stages.demo.stage import demo_folder
+from seatrial.stages.evaluate.spec import EvalSpec
+from seatrial.stages.evaluate.stage import load_exam
+
+
+def test_the_seed_decides_every_byte(tmp_path):
+    def contents(store, seed):
+        folder = demo_folder(Store(tmp_path / store), seed)
+        return {file.relative_to(folder): file.read_bytes() for file in folder.glob("*/*/*")}
+
+    assert contents("one", 0) == contents("two", 0) != contents("one", 1)
+
+
+def test_cleaning_finds_what_was_planted_and_the_rest_teaches_the_exam(store, tmp_path):
+    data = prepare_data(DataSpec(source="demo", vocab=257), store, tmp_path)
+    planted = dict.fromkeys(("exact_duplicate", "near_duplicate", "advertising"), PLANTED_A_TOPIC)
+    assert [(d.kept, d.dropped) for d in data.account.domains] == [(DOCUMENTS_A_TOPIC, planted)] * 4
+
+    text = "".join(pq.read_table(data.findings.files["data/clean"])["text"].to_pylist())
+    for subject in load_exam(EvalSpec(name="demo"), store):
+        for question in subject.questions:
+            stated = [question.text.replace("____", option) in text for option in question.options]
+            assert stated == [letter == question.answer for letter in "ABCD"]

@@ -1,0 +1,46 @@
+import pytest
+
+from rig.data import real, write_exam
+from seatrial.core.errors import BadInput
+from seatrial.stages.evaluate.exams import read_exam
+from seatrial.stages.evaluate.spec import EvalSpec
+
+ROW = [0, "问", "NA", "None", "1.50", "007", "A"]
+
+
+def read(folder, **changes):
+    return read_exam(folder, EvalSpec(**{"shots": 0} | changes))
+
+
+def test_options_stay_as_typed_and_a_lower_case_answer_counts(tmp_path):
+    (subject,) = read(write_exam(tmp_path, {"law": [[*ROW[:-1], " b"]]}))
+    assert subject.questions[0].options == ("NA", "None", "1.50", "007")
+    assert subject.questions[0].answer == "B"
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "message"),
+    [
+        ([ROW, [1, *ROW[1:-1], "E"]], {}, r"law_val\.csv, line 3 has the answer 'E'"),
+        ([ROW, [1, *ROW[1:-1], ""]], {}, "line 3 has the answer ''"),
+        ([ROW, ROW], {}, "line 3 repeats the id 0"),
+        ([], {}, "no questions"),
+        ([ROW], {"subjects": "lwa"}, "Did you mean law"),
+        ([ROW], {"split": "valid"}, "Did you mean val"),
+        ([ROW], {"shots": 5}, r"Set eval\.shots=0"),
+    ],
+)
+def test_a_broken_exam_is_refused_with_its_place(tmp_path, rows, changes, message):
+    with pytest.raises(BadInput, match=message):
+        read(write_exam(tmp_path, {"law": rows}), **changes)
+
+
+@pytest.mark.parametrize(("split", "questions"), [("val", 1346), ("test", 12_342)])
+def test_all_of_c_eval_is_read(split, questions):
+    subjects = read(real("ceval"), split=split, shots=5)
+    assert len(subjects) == 52
+    assert sum(len(subject.questions) for subject in subjects) == questions
+    assert {subject.handle: subject.name for subject in subjects}[
+        "computer_network"
+    ] == "计算机网络"
+    assert {q.answer is None for s in subjects for q in s.questions} == {split == "test"}

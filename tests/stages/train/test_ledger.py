@@ -1,0 +1,78 @@
+import math
+
+import numpy as np
+import pytest
+
+from rig.jobs import tiny_job
+from seatrial.core.errors import RunFailed
+from seatrial.core.events import Exited, Finished, Launched, Peak, Ready, Saved, Step, Validated
+from seatrial.stages.train.ledger import Ledger, SpikeCounter
+from seatrial.stages.train.metrics import final_findings, mfu
+
+
+def step(number, at, seconds=1.0, loss=2.0):
+    return Step(time=at, step=number, loss=loss, grad_norm=1, lr=1, seconds=seconds)
+
+
+def test_a_killed_and_resumed_runs_time_is_itemised_without_the_pause():
+    ledger = Ledger(
+        [
+            Launched(time=0),
+            Peak(time=5, flops_per_s=1, source="measured", seconds=2),
+            Ready(time=6, step=0),
+            step(1, at=7),
+            Saved(time=10, what="checkpoint", step=1, seconds=3),
+            step(2, at=11),
+            Launched(time=1000),
+            Ready(time=1004, step=1),
+            step(2, at=1005),
+            Validated(time=1007, step=2, loss=1.5, seconds=2),
+            Finished(time=1007, status="ok"),
+            Exited(time=1009),
+        ]
+    )
+    assert (ledger.wall_seconds, ledger.kept_seconds, ledger.goodput) == (20, 2, 0.1)
+    assert ledger.lost_seconds == {
+        "start_up": 8, "peak_probe": 2, "checkpoint": 3, "repeated_steps": 1,
+        "validation": 2, "other": 2,
+    }  # fmt: skip
+    assert [kept.step for kept in ledger.steps] == [1, 2]
+    assert (ledger.attempts, ledger.resumed_from_step, ledger.val_loss) == (2, 1, 1.5)
+
+
+def run_of(seconds, peak):
+    start = [Launched(time=0), Peak(time=0, flops_per_s=peak, source="measured", seconds=0)]
+    steps = [step(number, number, taken) for number, taken in enumerate(seconds, 1)]
+    return Ledger([*start, Ready(time=0, step=0), *steps])
+
+
+def test_throughput_is_the_median_after_warm_up(tokens, tmp_path):
+    ledger = run_of([90, 90, 90, 1, 2, 4, 8, 16], peak=1e12)
+    metrics = final_findings(tiny_job(tokens), ledger, tmp_path).metrics
+    assert [metrics[f"train/tokens_per_s{end}"] for end in ("_p25", "", "_p75")] == [16, 32, 64]
+
+
+def test_156_model_tflops_on_an_a100_is_an_mfu_of_a_half(tokens):
+    job = tiny_job(tokens)
+    assert mfu(job, 156e12 / job.shape.flops_per_token(16), 312e12) == pytest.approx(0.5)
+
+
+def test_a_causal_mfu_above_one_is_an_error(tokens, tmp_path):
+    with pytest.raises(RunFailed, match="peak is wrong"):
+        final_findings(tiny_job(tokens), run_of([1] * 5, peak=1e3), tmp_path)
+
+
+def test_a_run_that_ends_in_zero_loss_and_a_nan_norm_has_no_loss_to_offer():
+    last = Step(step=3, loss=0.0, grad_norm=math.nan, lr=1, seconds=1)
+    events = [step(1, 1, loss=2.1), Validated(step=1, loss=2.1, seconds=0), step(2, 2), last]
+    assert Ledger([*events, Finished(status="diverged")]).val_loss is None
+
+
+@pytest.mark.parametrize(("spikes", "count"), [([], 0), ([200, 201, 202], 1), ([200, 210], 2)])
+def test_spikes_are_counted_once_each_and_noise_is_not(spikes, count):
+    losses = np.linspace(6, 3, 2000) + np.random.default_rng(0).normal(0, 0.1, 2000)
+    losses[spikes] += 3
+    counter = SpikeCounter()
+    for loss in losses.tolist():
+        counter.add(loss)
+    assert counter.count == count

@@ -1,0 +1,87 @@
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from rig.data import write_corpus, write_files
+from seatrial.cli import main
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path / "corpus")
+    write_files(tmp_path, {"blank/a/x.txt": " \n", "pictures/a/x.png": "x", "file": "x"})
+    (tmp_path / "empty").mkdir()
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run train.lrr=1", "train.lrr is not a config key. Did you mean train.lr?"),
+        ("run +trian.steps=1", "Did you mean train.steps?"),
+        ("run lr=1", "Did you mean train.lr?"),
+        ("run Seed=1", "Did you mean seed?"),
+        ("run train.lr", "Write KEY=VALUE"),
+        ("run preset=smal", "Did you mean small?"),
+        ("run backend=tpu", "backend=tpu is not installed"),
+        ("run train.lr=-1", "train.lr=-1 is not valid: it should be greater than 0"),
+        ("run train.lr=nan", "finite"),
+        ("run train.steps=true", "it should be a number"),
+        ("run train.steps=[1", "cannot be parsed"),
+        ("run train.steps=${nowhere}", "nowhere"),
+        ("run train.lr=1e-3,3e-3", "Add -m"),
+        ("run -m train.lr=1e-3,-1", "train.lr=-1 is not valid"),
+        ("run seed=range(100000000000) -m", "more than 1000 jobs"),
+        ("run data.path=没有", "没有 does not exist"),
+        ("run data.path=empty", "holds no documents"),
+        ("run data.path=blank", "holds no text"),
+        ("run data.path=pictures", "such as a/x.png"),
+        ("run data.filters=[garbld]", "Did you mean garbled?"),
+        ("run data.tokenizer=file", "Give a tokenizer.json"),
+        ("run preset=small", "data.path is not set"),
+        ("run preset=small data.path=corpus", "eval.path is not set"),
+        ("run eval.path=empty", "no CSV files"),
+        ("run train.global_batch=7 parallel.dp=2", "Set train.global_batch=8"),
+        ("run train.global_batch=8 train.micro_batch=3", "Set train.micro_batch=2"),
+        ("run train.precision=bf16 parallel.zero=0", "Set parallel.zero=1"),
+        ("run model.heads=4 model.kv_heads=3", "does not divide model.heads=4"),
+        ("run model.vocab=100", "smaller than the data's vocabulary"),
+        ("run scaling.widths=[32]", "one model size"),
+        ("run data=random", "cannot sit an exam"),
+        ("run out=file/run", "cannot be written"),
+        ("run home=/proc/seatrial", "cannot be written"),
+        ("run data.path=corpus out=corpus/run", "lies inside data.path"),
+        ("eval", "eval.model is not set"),
+        ("eval eval.model=./nowhere", "does not exist"),
+        ("report empty", "not a run's folder"),
+        ("ui", "has no runs yet"),
+    ],
+)
+def test_bad_input_is_refused_in_one_message_before_any_work(tmp_path, capsys, command, message):
+    assert main(shlex.split(command)) == 2
+    output = capsys.readouterr()
+    assert message in output.err
+    assert (output.out, output.err.count("\n")) == ("", 1)
+    assert {path.name for path in tmp_path.glob("results/*")} <= {"store"}
+
+
+def test_help_loads_no_library():
+    command = [sys.executable, "-X", "importtime", "-m", "seatrial", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "usage: seatrial" in done.stdout
+    assert "argparse" in loaded
+    assert not loaded & {"pydantic", "numpy", "hydra", "prefect", "mlflow", "torch", "rich"}
+
+
+def test_config_shows_the_composed_values(capsys):
+    assert main(["config", "preset=bench", "train.steps=7"]) == 0
+    shown = capsys.readouterr().out
+    assert "  steps: 7\n" in shown
+    assert "  ffn: 704\n" in shown

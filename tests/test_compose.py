@@ -1,0 +1,65 @@
+from pathlib import Path
+
+import pytest
+
+from rig.data import REPOSITORY
+from seatrial.compose import compose, requests_for
+
+
+@pytest.mark.parametrize(
+    "path", ["语料/法律", "my corpus (1)", "007", "a,b", "it's", "x=y", "[v2]", "C:\\语料", "true"]
+)
+def test_a_path_is_taken_as_typed(path):
+    assert compose([f"data.path={path}"]).data.path == Path.cwd() / path
+
+
+def test_a_path_selects_its_group_over_the_presets():
+    spec = compose(["data.path=a", "eval.path=b"])
+    assert (spec.data.source, spec.eval.name, spec.eval.shots) == ("folder", "ceval", 5)
+    assert (compose([]).data.source, compose([]).eval.name) == ("demo", "demo")
+
+
+@pytest.mark.parametrize(
+    ("typed", "subjects"), [("law", ("law",)), ("[法学,logic]", ("法学", "logic"))]
+)
+def test_a_list_takes_one_word_or_chinese_words(typed, subjects):
+    assert compose([f"eval.subjects={typed}"]).eval.subjects == subjects
+
+
+@pytest.mark.parametrize(
+    "file", sorted((REPOSITORY / "conf").glob("*/*.yaml")), ids=lambda f: f.stem
+)
+def test_every_config_file_changes_only_its_own_group(file):
+    group, plain = file.parent.name, compose([]).settings
+    changed = {k for k, v in compose([f"{group}={file.stem}"]).settings.items() if plain[k] != v}
+    assert group == "preset" or all(key.startswith(f"{group}.") for key in changed)
+
+
+def test_home_comes_from_the_override_before_the_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("SEATRIAL_HOME", str(tmp_path / "环境"))
+    assert compose([]).home == tmp_path / "环境"
+    assert compose([f"home={tmp_path}"]).home == tmp_path
+
+
+def test_a_multirun_gives_every_combination_a_folder_of_its_own(tmp_path):
+    overrides = ["train.lr=1e-3,3e-3", "seed=range(2)", "scaling.widths=[8,16]", f"out={tmp_path}"]
+    requests = requests_for("run", overrides, multirun=True)
+    assert [(r.spec.train.lr, r.spec.seed, r.out.name) for r in requests] == [
+        (1e-3, 0, "0"), (1e-3, 1, "1"), (3e-3, 0, "2"), (3e-3, 1, "3"),
+    ]  # fmt: skip
+    assert requests[1].varied == ("train.lr=0.001", "seed=1")
+
+
+@pytest.mark.parametrize(
+    ("command", "overrides", "stages"),
+    [
+        ("run", [], "data scaling pilot train eval"),
+        ("run", ["scaling.enabled=false", "eval.enabled=false"], "data pilot train"),
+        ("run", ["train.enabled=false"], "data scaling pilot"),
+        ("scaling", ["scaling.enabled=false"], "data scaling"),
+        ("train", [], "data train"),
+        ("eval", [], "eval"),
+    ],
+)
+def test_a_command_runs_only_the_stages_that_it_needs(command, overrides, stages):
+    assert requests_for(command, overrides)[0].stages == tuple(stages.split())
