@@ -14,7 +14,7 @@ from seatrial.stages.scaling.law import Law
 from seatrial.stages.scaling.stage import run_sweep
 from seatrial.stages.train.setup import Setup
 from seatrial.stages.train.stage import findings_so_far, full_job, train_model
-from seatrial.stages.trial.recipe import Recipe, decide, full_shape, hindsight
+from seatrial.stages.trial.recipe import Recipe, decide, freeze, full_shape, hindsight
 
 # Prefect's cache keys miss changed code and changed files. The store does the caching.
 _task = task(cache_policy=NO_CACHE, persist_result=False)
@@ -49,6 +49,8 @@ def pilot(log: Logbook, setup: Setup, law: Law | None) -> Pilots:
 @_task
 def forecast(log: Logbook, setup: Setup, law: Law | None, pilots: Pilots | None) -> Recipe:
     recipe = decide(log.request, setup, law, pilots, log.sink)
+    if "train" in log.request.stages:
+        recipe = freeze(recipe, log.request.out / "train" / "recipe.json")
     log.record_choices(recipe.choices)
     log.record(recipe.forecast)
     return recipe

@@ -10,7 +10,7 @@ data:
 scaling:
   widths: [32, 48, 64]
   tokens: [7.5e4, 1.5e5, 3.0e5]
-  candidates: [80, 96]
+  candidates: [64, 96]
 pilot:
   tokens: 1.5e5
 train:

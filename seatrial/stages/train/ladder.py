@@ -24,7 +24,7 @@ def shape_of(model: ModelSpec, hidden: int, vocab: int) -> Shape:
             # Near the published shapes: 13 layers at width 1,024, 29 at 4,096.
             layers=model.layers or max(2, round(math.sqrt(hidden) / 2 - 3)),
             heads=heads,
-            kv_heads=model.kv_heads or _largest_divisor(heads, at_most=max(1, min(8, heads // 2))),
+            kv_heads=model.kv_heads or _usual_kv_heads(heads),
             head_size=model.head_size or max(2, hidden // heads // 2 * 2),
             # SwiGLU has three matrices, so 8/3 of the width costs what 4 times does with two.
             ffn=model.ffn or math.ceil(hidden * 8 / 3 / 16) * 16,
@@ -45,5 +45,6 @@ def usual_lr(hidden: int) -> float:
     return float(f"{3e-3 * (hidden / 128) ** -0.75:.2g}")
 
 
-def _largest_divisor(number: int, at_most: int) -> int:
-    return next(divisor for divisor in range(at_most, 0, -1) if number % divisor == 0)
+def _usual_kv_heads(heads: int) -> int:
+    """A power of two, which ranks can share out, with at least two query heads to each."""
+    return next((count for count in (8, 4, 2) if heads % count == 0 and heads >= 2 * count), 1)

@@ -1,9 +1,13 @@
 """The full run's recipe and forecast: the user's values, else what the earlier stages found."""
 
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
+from seatrial.core.errors import BadInput
+from seatrial.core.files import write_atomically
 from seatrial.core.results import Choice, Findings, Origin
 from seatrial.core.shape import Shape
+from seatrial.core.spec import Record
 from seatrial.core.updates import Notice, Sink, ignore
 from seatrial.stages.pilot.stage import Pilots
 from seatrial.stages.scaling.law import Law
@@ -16,8 +20,9 @@ from seatrial.stages.trial.spec import Request
 _MAX_FRESH_EPOCHS = 4
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(Record):
+    format: Literal[1] = 1
+    data_hash: str
     shape: Shape
     steps: int
     lr: float
@@ -65,7 +70,28 @@ def decide(
                     f"The full run reads its data {epochs:.1f} times; the law assumes fresh data."
                 )
             )
-    return Recipe(shape, steps, lr, dict(choices), forecast)
+    return Recipe(
+        data_hash=setup.data.account.tokens_hash,
+        shape=shape,
+        steps=steps,
+        lr=lr,
+        choices=dict(choices),
+        forecast=forecast,
+    )
+
+
+def freeze(recipe: Recipe, file: Path) -> Recipe:
+    """The first recipe stands. A sweep that had to be trained again might choose another."""
+    if not file.exists():
+        write_atomically(file, recipe.model_dump_json(indent=1))
+        return recipe
+    first = Recipe.model_validate_json(file.read_bytes())
+    if first.data_hash != recipe.data_hash:
+        raise BadInput(
+            "This run began on other tokens than this installation makes of the same files. "
+            "Resume it with the versions in its result.json, or choose another out."
+        )
+    return first
 
 
 def hindsight(recipe: Recipe, trained: Findings) -> Findings:

@@ -1,11 +1,12 @@
 import pytest
 
 from seatrial.compose import requests_for
+from seatrial.core.errors import BadInput
 from seatrial.core.results import Findings
 from seatrial.stages.data.stage import prepare_data
 from seatrial.stages.pilot.stage import Pilots
 from seatrial.stages.scaling.law import Law, Observation
-from seatrial.stages.trial.recipe import decide
+from seatrial.stages.trial.recipe import decide, freeze
 
 
 def law(a=0.0, b=0.0):
@@ -50,3 +51,11 @@ def test_a_pilot_below_the_law_lowers_the_forecast_by_as_much(recipe):
     assert recipe([], law(), pilots).forecast.modelled == pytest.approx(
         {"scaling/predicted_loss": 1.8, "scaling/uncorrected_loss": 2.0}
     )
+
+
+def test_a_resumed_run_keeps_its_first_recipe_and_forecast_but_not_on_other_data(recipe, tmp_path):
+    file = tmp_path / "recipe.json"
+    first = freeze(recipe([], law(a=100)), file)
+    assert freeze(recipe([], law(b=100)), file) == first
+    with pytest.raises(BadInput, match="other tokens"):
+        freeze(recipe(["data.seed=1"]), file)
