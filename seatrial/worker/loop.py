@@ -10,7 +10,7 @@ from typing import Literal
 from seatrial.core.events import Finished, Ready, Saved, Step, Validated
 from seatrial.core.jobs import TrainJob
 from seatrial.core.schedule import lr_at
-from seatrial.worker import checkpoints
+from seatrial.worker import checkpoints, state
 from seatrial.worker.batches import Batches
 from seatrial.worker.engine import Engine
 from seatrial.worker.export import export
@@ -31,6 +31,7 @@ def _run(
     job: TrainJob, rank: Rank, engine: Engine, stop: threading.Event
 ) -> Literal["ok", "diverged", "interrupted"]:
     batches, saving = Batches(job), job.checkpointing
+    state.start_adam(engine, steps=0)
     done = checkpoints.resume(engine, rank, saving) if saving else 0
     rank.emit(Ready(job=job.name, step=done))
 

@@ -27,8 +27,6 @@ class Counters(Record):
 
 
 def tensors_of(engine: Engine, part: Part) -> Iterator[tuple[str, Tensor]]:
-    if not engine.adam.state:
-        _start_adam(engine, 0)
     utils = import_deepspeed().utils
     for name, weight in engine.model.named_parameters():
         if engine.zero == 0:
@@ -50,7 +48,7 @@ def counters_of(engine: Engine) -> Counters:
 
 @torch.no_grad()
 def restore(engine: Engine, counters: Counters, read: Callable[[str, Part], Tensor]) -> None:
-    _start_adam(engine, counters.adam_steps)
+    start_adam(engine, counters.adam_steps)
     for name, weight in engine.model.named_parameters():
         for part in PARTS:
             _assign(engine, weight, part, read(name, part))
@@ -82,8 +80,8 @@ def _assign(engine: Engine, weight: Any, part: Part, value: Tensor) -> None:
     )
 
 
-def _start_adam(engine: Engine, steps: int) -> None:
-    """Adam makes its state on its first step, and ZeRO links to it only then."""
+def start_adam(engine: Engine, steps: int) -> None:
+    """Adam makes its state on its first step, and ZeRO would link only its first group."""
     optimizer = engine.deepspeed.optimizer
     if engine.zero == 3:
         owned = optimizer.fp32_partitioned_groups_flat
