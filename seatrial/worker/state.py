@@ -94,6 +94,7 @@ def start_adam(engine: Engine, steps: int) -> None:
             "exp_avg_sq": torch.zeros_like(weight),
         }
     if engine.zero in (1, 2):
+        optimizer._hp_optimizer_states_linked = False
         optimizer._lazy_init_hp_params_optimizer_state()
 
 
