@@ -4,6 +4,7 @@ import os
 import platform
 import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,16 +19,23 @@ if TYPE_CHECKING:
 
 class CpuBackend:
     capabilities = Capabilities(
-        precisions=("fp32", "bf16"), collectives="gloo", ranks_share_device=True
+        precisions=("fp32", "bf16", "fp16"),
+        collectives="gloo",
+        ranks_share_device=True,
+        compile_repaid_flops=2e13,
     )
 
     def probe(self) -> Hardware:
-        return Hardware(name=f"{_processor_name()}, {usable_cores()} cores", devices=1)
+        return Hardware(
+            f"{_processor_name()}, {_CORES} cores",
+            devices=1,
+            memory_bytes=psutil.virtual_memory().total,
+        )
 
     def environment(self, local_ranks: int) -> dict[str, str]:
         return {
             "DS_ACCELERATOR": "cpu",
-            "OMP_NUM_THREADS": str(max(1, usable_cores() // local_ranks)),
+            "OMP_NUM_THREADS": str(max(1, _CORES // local_ranks)),
             # glibc would return each large tensor to the kernel and fault it back in next step.
             "MALLOC_MMAP_THRESHOLD_": str(2**30),
             "MALLOC_TRIM_THRESHOLD_": str(2**32),
@@ -41,7 +49,16 @@ class CpuBackend:
         return torch.device("cpu")
 
     def host_threads(self) -> int:
-        return usable_cores()
+        return _CORES
+
+    def pin(self, local_rank: int, slots: int) -> None:
+        # Under a quota or with sibling threads, the kernel knows better than we do.
+        if slots == 1 or not _OWN_CORES or not slots <= len(_OWN_CORES) == _CORES:
+            return
+        each = _CORES // slots
+        for thread in psutil.Process().threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, _OWN_CORES[local_rank * each :][:each])
 
     def synchronize(self) -> None:
         """CPU kernels return when they are done."""
@@ -57,7 +74,7 @@ class CpuBackend:
         return None
 
 
-def usable_cores() -> int:
+def _usable_cores() -> int:
     """Physical cores, within this process's affinity and its container's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
@@ -66,6 +83,11 @@ def usable_cores() -> int:
     if quota.exists() and (fields := quota.read_text().split())[0] != "max":
         limits.append(int(fields[0]) // int(fields[1]))
     return max(1, min(limits))
+
+
+# Read once, before a rank pins itself.
+_CORES = _usable_cores()
+_OWN_CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def _processor_name() -> str:

@@ -17,12 +17,16 @@ class Capabilities:
     """The name of its `torch.distributed` backend."""
     ranks_share_device: bool
     """Ranks on one host split one device, and its peak, instead of taking one each."""
+    compile_repaid_flops: float
+    """A rank with more FLOPs than this to do gains more from compiling than it costs."""
 
 
 @dataclass(frozen=True)
 class Hardware:
     name: str
     devices: int
+    memory_bytes: int
+    """Of one device."""
 
 
 class Backend(Protocol):
@@ -42,6 +46,9 @@ class Backend(Protocol):
 
     def host_threads(self) -> int:
         """The threads that a rank would use if it had its host to itself."""
+
+    def pin(self, local_rank: int, slots: int) -> None:
+        """Keeps the rank's threads on its own part of the host, where that helps."""
 
     def synchronize(self) -> None:
         """Waits for the work that is queued on the device."""

@@ -29,8 +29,7 @@ class Logbook:
         self._result = Result(
             status="interrupted",
             command=shlex.join(["seatrial", request.command, *request.overrides]),
-            environment={"preset": self.spec.preset_name}
-            | describe_environment(self.spec.backend.name),
+            environment={"preset": self.spec.preset_name} | describe_environment(self.spec.cluster),
         )
 
     def open(self) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from seatrial.core.errors import BadInput
-from seatrial.core.lifeline import start_tethered, stop_tethered
+from seatrial.core.lifeline import start_tethered, stop_tethered, tethered
 from seatrial.flows.servers import free_port, wait_until_healthy
 
 _TEMPORARY = {
@@ -42,7 +42,9 @@ def prefect_server(home: Path, meanwhile: Callable[[], object]) -> Iterator[None
     servers = []
     try:
         with FileLock(folder / ".start.lock"):  # two servers must not migrate one database
-            servers.append(start_tethered("uvicorn", arguments, _TEMPORARY | os.environ, log))
+            servers.append(
+                start_tethered(tethered("uvicorn", *arguments), _TEMPORARY | os.environ, log)
+            )
             url = os.environ["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
             for name in ("no_proxy", "NO_PROXY"):
                 os.environ[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))

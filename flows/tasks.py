@@ -12,6 +12,7 @@ from seatrial.stages.evaluate.models import find_model
 from seatrial.stages.pilot.stage import Pilots, run_pilots
 from seatrial.stages.scaling.law import Law
 from seatrial.stages.scaling.stage import run_sweep
+from seatrial.stages.speedup.stage import measure_speedup
 from seatrial.stages.train.setup import Setup
 from seatrial.stages.train.stage import findings_so_far, full_job, train_model
 from seatrial.stages.trial.recipe import Recipe, decide, freeze, full_shape, hindsight
@@ -51,7 +52,8 @@ def forecast(log: Logbook, setup: Setup, law: Law | None, pilots: Pilots | None)
     recipe = decide(log.request, setup, law, pilots, log.sink)
     if "train" in log.request.stages:
         recipe = freeze(recipe, log.request.out / "train" / "recipe.json")
-    log.record_choices(recipe.choices)
+    if "speedup" not in log.request.stages:  # its runs have lengths and layouts of their own
+        log.record_choices(recipe.choices)
     log.record(recipe.forecast)
     return recipe
 
@@ -68,6 +70,12 @@ def train(log: Logbook, setup: Setup, recipe: Recipe) -> Path:
         log.record(findings)
     log.record(hindsight(recipe, findings))
     return findings.files["train/model"]
+
+
+@_task
+def speedup(log: Logbook, setup: Setup, recipe: Recipe) -> None:
+    with log.stage("speedup") as out:
+        log.record(measure_speedup(log.spec.speedup, setup, recipe.shape, recipe.lr, out, log.sink))
 
 
 @_task

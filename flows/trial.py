@@ -20,5 +20,7 @@ def trial(request: Request, trial_id: str) -> None:
             pilots = tasks.pilot(log, setup, law) if "pilot" in stages else None
             recipe = tasks.forecast(log, setup, law, pilots)
             model = tasks.train(log, setup, recipe) if "train" in stages else None
+            if "speedup" in stages:
+                tasks.speedup(log, setup, recipe)
         if "eval" in stages:
             tasks.evaluate(log, model)

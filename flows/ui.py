@@ -7,7 +7,7 @@ import webbrowser
 from contextlib import suppress
 
 from seatrial.core.errors import BadInput, RunFailed
-from seatrial.core.lifeline import start_tethered, stop_tethered
+from seatrial.core.lifeline import start_tethered, stop_tethered, tethered
 from seatrial.flows.servers import wait_until_healthy
 from seatrial.stages.trial.spec import TrialSpec
 from seatrial.tracking.store import tracking_uri, users_uri
@@ -34,7 +34,7 @@ def serve_ui(spec: TrialSpec) -> None:
         **os.environ,
         "MLFLOW_BACKEND_STORE_URI": uri,  # not an argument, where a password would show in `ps`
     }
-    server = start_tethered("mlflow", arguments, environment, log)
+    server = start_tethered(tethered("mlflow", *arguments), environment, log)
     try:
         with suppress(KeyboardInterrupt):
             wait_until_healthy(server, f"{url}/health", "MLflow", log)

@@ -15,6 +15,7 @@ _TRIAL_COMMANDS = {
     "scaling": "train a ladder of small models and fit a scaling law",
     "pilot": "choose the learning rate with short runs",
     "train": "train one model and export it",
+    "speedup": "measure strong and weak scaling over numbers of devices",
     "eval": "score a model on C-Eval, by letter and by cloze",
 }
 _EXAMPLES = """\
@@ -89,6 +90,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         )
     add("report", "redraw a run's page and summary", _report).add_argument("folder", metavar="DIR")
     add("ui", "open the runs in MLflow", _ui)
+    add("model", "count a model's parameters and FLOPs, without allocating it", _model)
     add("config", "show the config that the overrides give", _config)
 
     # argparse cannot take positionals on both sides of an option, so -m is moved to the end.
@@ -133,6 +135,17 @@ def _config(arguments: argparse.Namespace) -> int:
     from seatrial.compose import compose
 
     print(compose(arguments.overrides).to_yaml(), end="")
+    return 0
+
+
+def _model(arguments: argparse.Namespace) -> int:
+    from seatrial.compose import compose
+    from seatrial.report.shapes import print_shape
+    from seatrial.stages.trial.preflight import possible_shapes
+
+    spec = compose(arguments.overrides)
+    for shape in possible_shapes(spec):
+        print_shape(shape, spec.parallel, spec.train.seq_len)
     return 0
 
 

@@ -32,7 +32,7 @@ _GROUPS = {
 }
 # Taken as typed. Hydra would reject 语料/法律 or a bracket, and read 007 as a number.
 _TEXT_KEYS = {
-    *("home", "out", "experiment", "ui.host"),
+    *("home", "out", "experiment", "ui.host", "launcher.python"),
     *("data.path", "data.text_key", "data.tokenizer"),
     *("eval.path", "eval.model", "eval.split"),
 }

@@ -50,6 +50,30 @@ def workplace(tmp_path, monkeypatch):
         ("run train.global_batch=7 parallel.dp=2", "Set train.global_batch=8"),
         ("run train.global_batch=8 train.micro_batch=3", "Set train.micro_batch=2"),
         ("run train.precision=bf16 parallel.zero=0", "Set parallel.zero=1"),
+        (
+            "run parallel.pp=2 parallel.zero=3",
+            "parallel.pp=2 cannot be combined with parallel.zero=3: DeepSpeed pipelines support ZeRO 0 and 1. Set parallel.zero=1.",
+        ),
+        ("run model=moe_tiny parallel.zero=3", "Set parallel.zero=2"),
+        ("run model=moe_tiny parallel.ep=3", "Set parallel.ep=2"),
+        ("run model=moe_tiny parallel.ep=2 parallel.dp=1", "Set parallel.dp=2"),
+        ("run parallel.ep=2", "needs a model with experts"),
+        ("run model=llama_tiny parallel.tp=4", "Set parallel.tp=2"),
+        ("run model=llama_tiny parallel.sp=3", "Set parallel.sp=2"),
+        ("run model=llama_tiny parallel.pp=5", "Set parallel.pp=4"),
+        ("run parallel.offload=true parallel.zero=0", "Set parallel.zero=1"),
+        ("run parallel.recompute=[0,9]", "names layer 9"),
+        ("run parallel.recompute=some", "none, selective, full or a list of layers"),
+        (
+            "run parallel.tp=2 parallel.tp_overlap=true train.micro_batch=1",
+            "Set train.micro_batch=2",
+        ),
+        ("run model=pangu_tiny model.positions=8", "8 learned positions"),
+        ("train model=pangu_200b", "GiB to train"),
+        ("train launcher=torchrun launcher.hosts=[a,b] parallel.tp=2", "must stay inside one"),
+        ("train launcher=torchrun launcher.hosts=[a,b,c] parallel.dp=4", "evenly over 3 nodes"),
+        ("train launcher=torchrun launcher.hosts=-oX", "launcher.hosts=-oX is not valid"),
+        ("speedup speedup.dp=[1,3]", "cannot be shared among parallel.dp=3"),
         ("run model.heads=4 model.kv_heads=3", "does not divide model.heads=4"),
         ("run model.vocab=100", "smaller than the data's vocabulary"),
         ("run scaling.widths=[32]", "one model size"),
@@ -85,3 +109,10 @@ def test_config_shows_the_composed_values(capsys):
     shown = capsys.readouterr().out
     assert "  steps: 7\n" in shown
     assert "  ffn: 704\n" in shown
+
+
+def test_model_counts_a_shape_that_no_machine_here_could_hold(capsys):
+    assert main(["model", "model=pangu_200b", "parallel.pp=16"]) == 0
+    shown = capsys.readouterr().out
+    assert "206,8" in shown
+    assert " ".join(["4"] * 16) in shown

@@ -1,1 +1,1 @@
-dp: 1
+dp: null

@@ -16,6 +16,7 @@ train:
   seq_len: 256
   global_batch: 8
   lr: 1.0e-3
+  compile: true
   val_sequences: 8
   validations: 1
 eval:

@@ -1,5 +1,6 @@
 """What workers and their launcher report: versioned JSON lines, one file a writer and attempt."""
 
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,15 @@ class Exited(_Event):
     event: Literal["exited"] = "exited"
 
 
+class Joined(_Event):
+    """All the ranks have found each other."""
+
+    event: Literal["joined"] = "joined"
+    device: str
+    nodes: int
+    ranks: int
+
+
 class Peak(_Event):
     """The FLOP/s of all the job's devices together."""
 
@@ -42,6 +52,19 @@ class Ready(_Event):
 
     event: Literal["ready"] = "ready"
     step: int
+    layout: str = ""
+    compiled: bool = False
+
+
+class Routing(Record):
+    aux_loss: float
+    """The balancing loss before its weight: 1 at an even load."""
+    dropped_share: float
+    """Of the tokens' choices of an expert, those that were past its capacity."""
+    load: list[float]
+    """Each expert's share of the choices, averaged over the layers."""
+    imbalance: float
+    """The busiest expert of any layer, over an even share."""
 
 
 class Step(_Event):
@@ -53,6 +76,14 @@ class Step(_Event):
     seconds: float
     skipped: bool = False
     """The fp16 loss scale was too large, so the weights were left as they were."""
+    loss_scale: float | None = None
+    profiled: bool = False
+    routing: Routing | None = None
+
+    @property
+    def has_diverged(self) -> bool:
+        """A loss of exactly zero is what some kernels make of NaN."""
+        return not 0 < self.loss < math.inf or not (self.skipped or math.isfinite(self.grad_norm))
 
 
 class Validated(_Event):
@@ -95,6 +126,7 @@ class Failed(_Event):
 Event = (
     Launched
     | Exited
+    | Joined
     | Peak
     | Ready
     | Step

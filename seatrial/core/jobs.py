@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from seatrial.core.events import attempt_folder
 from seatrial.core.exam import Prompting, Subject
 from seatrial.core.layout import Layout
 from seatrial.core.schedule import OptimizerSpec
@@ -46,6 +47,8 @@ class TrainJob(Spec):
     val_every: CountOrZero = 0
     compile: bool = False
     measure_peak: bool = False
+    profile: Path | None = None
+    """Where the traces of `profiled_steps` go."""
     checkpointing: Checkpointing | None = None
     export: Export | None = None
 
@@ -56,6 +59,14 @@ class TrainJob(Spec):
     @property
     def total_tokens(self) -> int:
         return self.steps * self.tokens_per_step
+
+    @property
+    def profiled_steps(self) -> range:
+        """The last three: they are warm, and the profiler leaves no later step slower."""
+        return range(max(1, self.steps - 2), self.steps + 1)
+
+    def describe_layout(self) -> str:
+        return f"{self.layout.describe()}, micro-batch {self.micro_batch}"
 
 
 class ScoreJob(Spec):
@@ -79,4 +90,20 @@ class JobFile(Spec):
     folder: Path
     """Where the events go."""
     attempt: int
+    nodes: int
+    ranks_per_node: int
+    slots: int
+    """How many ranks a host's cores are divided among. More than it runs leaves some idle."""
     jobs: list[Job]
+
+    @property
+    def attempt_folder(self) -> Path:
+        return attempt_folder(self.folder, self.attempt)
+
+    @property
+    def path(self) -> Path:
+        return self.attempt_folder / "jobs.json"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.attempt_folder / "stop"

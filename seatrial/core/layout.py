@@ -1,53 +1,97 @@
-"""How training is spread over ranks, and the rules that a layout must keep."""
+"""How training is spread over ranks."""
 
-from typing import Annotated
+from itertools import accumulate, pairwise
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
-from seatrial.core.errors import BadInput
-from seatrial.core.spec import Count, CountOrZero, Precision, Spec
+from seatrial.core.shape import Shape
+from seatrial.core.spec import Count, CountOrZero, Positive, Precision, Spec
+
+Recompute = Literal["none", "selective", "full"]
 
 
 class Layout(Spec):
     dp: Count = 1
-    """Data-parallel ranks."""
+    """Data-parallel ranks. Unset: as many as `parallel.ep`."""
+    tp: Count = 1
+    """Tensor-parallel ranks, which split each matrix. They stay inside a node."""
+    pp: Count = 1
+    """Pipeline stages."""
+    sp: Count = 1
+    """Sequence-parallel ranks (Ulysses), which split each sequence."""
+    ep: Count = 1
+    """How many of the data-parallel ranks share out the experts. It adds no ranks."""
     zero: Annotated[CountOrZero, Field(le=3)] | None = None
-    """ZeRO stage, 0 to 3. Unset: 0 for fp32 on one rank, else 1."""
+    """ZeRO stage, 0 to 3. Unset: 0 for fp32 on one rank without offload, else 1."""
+    offload: bool = False
+    """Keep the optimizer's state and step on the host."""
+    recompute: Recompute | tuple[CountOrZero, ...] = "none"
+    """`none`, `selective`, `full`, or the layers to recompute in full, such as `[0,1]`."""
+    overlap: bool = False
+    """Reduce ZeRO's gradient buckets while the backward pass goes on."""
+    bucket_mib: Positive = 256
+    """The size of ZeRO's buckets for reducing gradients and gathering weights."""
+    tp_overlap: bool = False
+    """Split each micro-batch in two, so that one half computes while the other communicates."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _dp_follows_ep(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("dp") is None:
+            ep = values.get("ep")
+            return values | {"dp": ep if type(ep) is int and ep > 0 else 1}
+        return values
+
+    @field_validator("recompute", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate([value] if type(value) is int else value)
+        except ValueError:
+            raise ValueError("it should be none, selective, full or a list of layers") from None
 
     @property
     def ranks(self) -> int:
-        return self.dp
+        return self.pp * self.dp * self.sp * self.tp
 
     def zero_stage(self, precision: Precision) -> int:
         if self.zero is not None:
             return self.zero
-        return 0 if precision == "fp32" and self.dp == 1 else 1
+        return 0 if precision == "fp32" and self.ranks == 1 and not self.offload else 1
 
+    def recompute_of(self, layer: int) -> Recompute:
+        if isinstance(self.recompute, str):
+            return self.recompute
+        return "full" if layer in self.recompute else "none"
 
-def check_precision(layout: Layout, precision: Precision) -> None:
-    if precision != "fp32" and layout.zero == 0:
-        raise BadInput(
-            f"train.precision={precision} cannot be combined with parallel.zero=0: DeepSpeed "
-            "keeps fp32 master weights and scales the loss only under ZeRO. Set parallel.zero=1."
-        )
+    def recomputed_flops(self, shape: Shape, seq_len: int) -> int:
+        """A token's FLOPs beyond the model's. A forward pass is a third of a training pass."""
+        again = {
+            "none": 0,
+            "selective": shape.attention_flops(seq_len),
+            "full": shape.block_flops(seq_len),
+        }
+        return sum(again[self.recompute_of(layer)] for layer in range(shape.layers)) // 3
 
+    def stages(self, shape: Shape, seq_len: int) -> list[range]:
+        """Each stage's layers, so that the slowest has as few FLOPs as can be.
 
-def micro_batch_for(layout: Layout, global_batch: int, micro_batch: int | None) -> int:
-    """The sequences that a rank takes in one pass: the user's, else its whole share."""
-    if global_batch % layout.dp:
-        nearest = max(1, round(global_batch / layout.dp)) * layout.dp
-        raise BadInput(
-            f"train.global_batch={global_batch} cannot be shared among parallel.dp={layout.dp} "
-            f"ranks. Set train.global_batch={nearest}."
-        )
-    share = global_batch // layout.dp
-    if micro_batch is None:
-        return share
-    if share % micro_batch:
-        nearest = next(size for size in range(min(micro_batch, share), 0, -1) if share % size == 0)
-        raise BadInput(
-            f"train.micro_batch={micro_batch} does not divide the {share} sequences that each "
-            f"rank gets of train.global_batch={global_batch} with parallel.dp={layout.dp}. "
-            f"Set train.micro_batch={nearest}."
-        )
-    return micro_batch
+        The last stage also has the output head, which can outweigh several layers. Odd layers
+        go to the later stages, since the earlier ones hold more activations.
+        """
+        if self.pp == 1:
+            return [range(shape.layers)]
+        head = 6 * shape.hidden * shape.vocab / shape.block_flops(seq_len)
+
+        def counts(last: int) -> list[int]:
+            even, odd = divmod(shape.layers - last, self.pp - 1)
+            return [*[even] * (self.pp - 1 - odd), *[even + 1] * odd, last]
+
+        options = map(counts, range(shape.layers - self.pp + 2))
+        best = min(options, key=lambda option: max(option[-2], option[-1] + head))
+        return [range(*bounds) for bounds in pairwise([0, *accumulate(best)])]
+
+    def describe(self) -> str:
+        changed = self.model_dump(exclude_defaults=True)
+        return " ".join(f"{key}={value}" for key, value in changed.items()) or "one rank"

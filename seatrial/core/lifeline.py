@@ -15,12 +15,16 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def start_tethered(
-    module: str, arguments: Sequence[str], environment: Mapping[str, str], log: Path
-) -> subprocess.Popen[bytes]:
-    """Runs a Python module in a session of its own, so that Ctrl-C reaches only the parent."""
+def tethered(module: str, *arguments: str, python: str = sys.executable) -> list[str]:
+    """The command that runs a module for as long as its standard input stays open."""
     # -P: a user's own torch.py in the working directory must not be imported.
-    command = [sys.executable, "-P", "-m", "seatrial.core.lifeline", module, *arguments]
+    return [python, "-P", "-m", "seatrial.core.lifeline", module, *arguments]
+
+
+def start_tethered(
+    command: Sequence[str], environment: Mapping[str, str], log: Path
+) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that Ctrl-C reaches only the parent."""
     with log.open("ab") as output:
         return subprocess.Popen(
             command,
@@ -32,10 +36,12 @@ def start_tethered(
         )
 
 
-def stop_tethered(children: Sequence[subprocess.Popen[bytes]], grace_seconds: float) -> None:
+def stop_tethered(
+    children: Sequence[subprocess.Popen[bytes]], grace_seconds: float, *, ask: bool = True
+) -> None:
     """Asks the children to stop, waits a while, then kills them and whatever they started."""
     try:
-        for child in children:
+        for child in children if ask else ():
             child.terminate()
         with suppress(subprocess.TimeoutExpired):
             for child in children:
@@ -56,6 +62,8 @@ def _die_with_parent() -> None:
 
 
 if __name__ == "__main__":
+    if os.getpgrp() != os.getpid():  # a remote shell started it: only its own children may die
+        os.setpgid(0, 0)
     threading.Thread(target=_die_with_parent, name="lifeline", daemon=True).start()
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -1,13 +1,16 @@
 """A decoder's dimensions, and the one count of its parameters and FLOPs."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
-from seatrial.core.spec import Count, Positive, Spec
+from seatrial.core.spec import Count, CountOrZero, Positive, Share, Spec
+
+Architecture = Literal["llama", "pangu"]
 
 
 class Shape(Spec):
+    architecture: Architecture = "llama"
     layers: Count
     hidden: Count
     heads: Count
@@ -15,22 +18,40 @@ class Shape(Spec):
     head_size: Count
     ffn: Count
     vocab: Count
+    positions: CountOrZero = 0
+    """Rows of PanGu-α's tables of learned positions and queries."""
     rope_base: Positive = 10_000.0
     norm_eps: Positive = 1e-5
+    experts: CountOrZero = 0
+    top_k: Count = 2
+    capacity: Positive | None = None
+    aux_weight: Share = 0.01
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
+    def _is_buildable(self) -> Self:
         if self.heads % self.kv_heads:
             raise ValueError(
                 f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}. "
                 "Set model.kv_heads to a divisor."
             )
-        if self.head_size % 2:
+        if self.head_size % 2 and not self.is_pangu:
             raise ValueError(
                 f"model.head_size={self.head_size} is odd, and RoPE rotates pairs. "
                 "Set an even model.head_size."
             )
+        if 0 < self.experts < self.top_k:
+            raise ValueError(
+                f"model.top_k={self.top_k} is more than model.experts={self.experts}. "
+                f"Set model.top_k={self.experts}."
+            )
+        if self.experts and self.is_pangu:
+            raise ValueError("PanGu-α has no experts. Set model.experts=0, or use a moe model.")
         return self
+
+    @property
+    def is_pangu(self) -> bool:
+        """Learned positions, LayerNorm, biases, GELU, tied embeddings, and a query layer on top."""
+        return self.architecture == "pangu"
 
     @property
     def query_width(self) -> int:
@@ -42,22 +63,37 @@ class Shape(Spec):
 
     @property
     def matmul_params(self) -> int:
-        """The weights that each token is multiplied by: the output head in, the embedding out."""
-        attention = 2 * self.hidden * (self.query_width + self.kv_width)
-        feed_forward = 3 * self.hidden * self.ffn
-        return self.layers * (attention + feed_forward) + self.hidden * self.vocab
+        """The weights that a token is multiplied by: the head and its own experts, no embedding."""
+        return self.layers * self._block_weights(self.top_k) + self.hidden * self.vocab
 
     @property
     def params(self) -> int:
+        matrices = self.layers * self._block_weights(self.experts) + self.vocab * self.hidden
         norms = (2 * self.layers + 1) * self.hidden
-        return self.matmul_params + self.vocab * self.hidden + norms
+        if not self.is_pangu:
+            return matrices + norms + self.vocab * self.hidden
+        biases = self.query_width + 2 * self.kv_width + self.ffn + 2 * self.hidden
+        return matrices + 2 * norms + self.layers * biases + 2 * self.positions * self.hidden
 
     def flops_per_token(self, seq_len: int, *, causal: bool = False) -> int:
         """Model FLOPs of a forward and backward pass, in the convention of PaLM.
 
         A multiply-add is 2 FLOPs and the backward pass costs twice the forward: 6 a weight.
-        Attention has two products, QK and AV, of `query_width * seq_len` multiply-adds each.
-        The causal mask makes half of those needless.
+        The causal mask makes half of attention's FLOPs needless.
         """
-        attention = 12 * self.layers * self.query_width * seq_len
+        attention = self.layers * self.attention_flops(seq_len)
         return 6 * self.matmul_params + (attention // 2 if causal else attention)
+
+    def attention_flops(self, seq_len: int) -> int:
+        """Of one layer: two products, QK and AV, of `query_width * seq_len` multiply-adds each."""
+        return 12 * self.query_width * seq_len
+
+    def block_flops(self, seq_len: int) -> int:
+        return 6 * self._block_weights(self.top_k) + self.attention_flops(seq_len)
+
+    def _block_weights(self, experts: int) -> int:
+        attention = 2 * self.hidden * (self.query_width + self.kv_width)
+        feed_forward = (2 if self.is_pangu else 3) * self.hidden * self.ffn
+        if self.experts:
+            return attention + experts * feed_forward + self.experts * self.hidden
+        return attention + feed_forward

@@ -1,9 +1,16 @@
 """Where workers run."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
-from seatrial.core.spec import Positive, Spec
+from pydantic import Field
+
+from seatrial.core.errors import BadInput
+from seatrial.core.spec import Count, OneOrMany, Positive, Spec
+
+# A leading dash would be an option to ssh, and a line end would be a command in Slurm's script.
+Word = Annotated[str, Field(pattern=r"^[^\s-]\S*$")]
 
 
 class BackendSpec(Spec):
@@ -12,13 +19,65 @@ class BackendSpec(Spec):
 
 
 class LauncherSpec(Spec):
-    name: Literal["local"] = "local"
+    name: Literal["local", "torchrun", "slurm"] = "local"
     """How ranks are started. Set it as `launcher=NAME`."""
     stop_seconds: Positive = 30
     """How long an interrupted worker has to write a checkpoint before it is killed."""
+    ranks_per_node: Count | None = None
+    """Nodes are filled up to this many ranks. Unset: the ranks are spread over all nodes."""
+    setup: Annotated[tuple[str, ...], OneOrMany] = ()
+    """Shell lines that each remote node runs first, such as one that sources a vendor's paths."""
+    python: str | None = None
+    """The nodes' Python, with seatrial installed. Unset: the same path as here."""
+    port: Annotated[Count, Field(le=65535)] = 29500
+    """Where the ranks of several nodes meet, on the first."""
+    hosts: Annotated[tuple[Word, ...], OneOrMany] = ()
+    """torchrun's nodes. Unset: this machine alone."""
+    shell: Annotated[tuple[str, ...], Field(min_length=1), OneOrMany] = ("ssh", "-oBatchMode=yes")
+    """The command that reaches a host. It is given the host and one line for a shell."""
+    nodes: Count = 1
+    """The most nodes to ask Slurm for."""
+    minutes: Count = 60
+    """The time limit of each Slurm job."""
+    partition: Word | None = None
+    """Slurm's partition."""
+    gres: Word | None = None
+    """Each Slurm node's devices, such as `gpu:8`."""
+    sbatch: Annotated[tuple[Word, ...], OneOrMany] = ("exclusive",)
+    """More options for sbatch, without their dashes, such as `[exclusive,'account=lab']`."""
 
 
 @dataclass(frozen=True)
 class Cluster:
-    backend: BackendSpec = BackendSpec()  # noqa: RUF009
-    launcher: LauncherSpec = LauncherSpec()  # noqa: RUF009
+    backend: BackendSpec = field(default_factory=BackendSpec)
+    launcher: LauncherSpec = field(default_factory=LauncherSpec)
+
+    @property
+    def is_this_machine(self) -> bool:
+        launcher = self.launcher
+        return launcher.name == "local" or (launcher.name == "torchrun" and not launcher.hosts)
+
+    def nodes_for(self, ranks: int, tensor_ranks: int = 1) -> int:
+        """Each node gets equally many ranks, and whole tensor groups."""
+        launcher = self.launcher
+        key = "launcher.nodes" if launcher.name == "slurm" else "launcher.hosts"
+        offered = {"local": 1, "torchrun": len(launcher.hosts) or 1, "slurm": launcher.nodes}
+        most, each = offered[launcher.name], launcher.ranks_per_node
+        nodes = math.ceil(ranks / each) if each else min(ranks, most)
+        if nodes > most:
+            raise BadInput(
+                f"{ranks} ranks at launcher.ranks_per_node={each} need {nodes} nodes, and there "
+                f"are {most}. Add to {key}, or lower parallel.dp."
+            )
+        if ranks % nodes:
+            raise BadInput(
+                f"{ranks} ranks cannot be spread evenly over {nodes} nodes. "
+                f"Change parallel.dp or {key}."
+            )
+        if ranks // nodes % tensor_ranks:
+            raise BadInput(
+                f"parallel.tp={tensor_ranks} does not divide the {ranks // nodes} ranks of a node, "
+                "and a tensor group must stay inside one. "
+                f"Set parallel.tp={math.gcd(tensor_ranks, ranks // nodes)}, or use fewer nodes."
+            )
+        return nodes

@@ -1,97 +1,103 @@
-"""A pre-norm decoder with RoPE, grouped-query attention, SwiGLU and untied embeddings."""
+"""A pre-norm decoder, or the part of one that a rank holds."""
 
-import torch
-import torch.nn.functional as F
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
 from torch import Tensor, nn
 
 from seatrial.core.shape import Shape
-from seatrial.model.loss import projected_cross_entropy
+from seatrial.model.attention import Attention, Positions, QueryAttention
+from seatrial.model.collectives import tensor_parallel
+from seatrial.model.experts import Experts, RoutingRecord
+from seatrial.model.feed_forward import GeluMlp, SwiGlu
+from seatrial.model.layers import Embedding, Head, PositionTable, Sharded, norm_for
+from seatrial.model.recompute import recomputed
+from seatrial.model.split import Shard, Split
 
 
-class Attention(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.shape = shape
-        self.qkv = nn.Linear(shape.hidden, shape.query_width + 2 * shape.kv_width, bias=False)
-        self.out = nn.Linear(shape.query_width, shape.hidden, bias=False)
+@dataclass(frozen=True)
+class Held:
+    """A weight that this rank holds."""
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        heads, kv_heads = self.shape.heads, self.shape.kv_heads
-        qkv = self.qkv(x).unflatten(-1, (-1, self.shape.head_size))
-        qk, v = qkv.split([heads + kv_heads, kv_heads], dim=2)
-        q, k = _rotate(qk, cos, sin).split([heads, kv_heads], dim=2)
-        mixed = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, enable_gqa=True
-        )
-        return self.out(mixed.transpose(1, 2).flatten(2))
+    name: str
+    """The same in every layout."""
+    parameter: nn.Parameter
+    shard: Shard | None
+    is_copy: bool
+    """The last stage's copy of a tied embedding."""
 
-
-class FeedForward(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.gate_up = nn.Linear(shape.hidden, 2 * shape.ffn, bias=False)
-        self.down = nn.Linear(shape.ffn, shape.hidden, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, dim=-1)
-        return self.down(F.silu(gate) * up)
+    @property
+    def is_expert(self) -> bool:
+        return ".experts." in self.name
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, split: Split, layer: int, routing: RoutingRecord) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
-        self.attention = Attention(shape)
-        self.ffn_norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
-        self.ffn = FeedForward(shape)
+        self.tensor, self.parts = split.tensor, 2 if split.layout.tp_overlap else 1
+        self.recompute = split.layout.recompute_of(layer)
+        selective = self.recompute == "selective"
+        is_query = shape.is_pangu and layer == shape.layers - 1
+        # PanGu-α has its final norm below the query layer, and none above.
+        self.entry_norm = norm_for(shape) if is_query else nn.Identity()
+        self.attention_norm = norm_for(shape)
+        self.attention = (QueryAttention if is_query else Attention)(shape, split, selective)
+        self.ffn_norm = norm_for(shape)
+        self.ffn: nn.Module
+        if shape.experts:
+            self.ffn = Experts(shape, split, layer, routing)
+        elif shape.is_pangu:
+            self.ffn = GeluMlp(shape, split.tensor)
+        else:
+            self.ffn = SwiGlu(shape, split.tensor, selective)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cos, sin)
-        return x + self.ffn(self.ffn_norm(x))
-
-
-class Head(nn.Module):
-    """The loss is computed inside `forward`, because ZeRO-3 gathers the weight only there."""
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(shape.vocab, shape.hidden))
-
-    def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
-        if targets is None:
-            return F.linear(x, self.weight)
-        return projected_cross_entropy(x.flatten(0, 1), self.weight, targets.flatten())
+    def forward(self, x: Tensor, positions: Positions) -> Tensor:
+        x = self.entry_norm(x)
+        attend = partial(self.attention, positions=positions)
+        x = x + tensor_parallel(attend, self.attention_norm(x), self.tensor, self.parts)
+        return x + tensor_parallel(self.ffn, self.ffn_norm(x), self.tensor, self.parts)
 
 
 class Decoder(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, split: Split | None = None) -> None:
         super().__init__()
-        self.shape = shape
-        self.embed = nn.Embedding(shape.vocab, shape.hidden)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
-        self.head = Head(shape)
+        self.shape, self.split = shape, split or Split()
+        self.routing = RoutingRecord()
+        split = self.split
+        if split.is_first:
+            self.embed = Embedding(shape, split.tensor)
+            self.positions = PositionTable(shape) if shape.is_pangu else None
+        layers = range(shape.layers) if split.layers is None else split.layers
+        self.blocks = nn.ModuleDict({str(n): Block(shape, split, n, self.routing) for n in layers})
+        if split.is_last:
+            self.norm = nn.Identity() if shape.is_pangu else norm_for(shape)
+            self.head = Head(shape, split.tensor)
+            if shape.is_pangu and split.is_first:
+                self.head.weight = self.embed.weight
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The mean loss on `targets`, or without them, the logits."""
-        return self.head(self.features(tokens), targets)
+    def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
+        """From tokens, or the stage before's output, to what the head reads or to its loss."""
+        if self.split.is_first:
+            x = self.embed(x)
+        positions = Positions.of(x, self.shape, self.split.sequence)
+        if self.split.is_first and self.positions is not None:
+            x = x + self.positions(positions.index)
+        for block in self.blocks.values():
+            x = recomputed(block.recompute == "full", block, x, positions)
+        if not self.split.is_last:
+            return x
+        return self.norm(x) if targets is None else self.head(self.norm(x), targets)
 
-    def features(self, tokens: Tensor) -> Tensor:
-        x = self.embed(tokens)
-        cos, sin = _rotation(self.shape, tokens.shape[1], x)
-        for block in self.blocks:
-            x = block(x, cos, sin)
-        return self.norm(x)
+    def logits(self, tokens: Tensor) -> Tensor:
+        """For a whole model."""
+        return self.head(self(tokens))
 
-
-def _rotation(shape: Shape, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    # Not a buffer: DeepSpeed would cast it to half precision, which blurs late positions.
-    exponents = torch.arange(0, shape.head_size, 2, device=like.device).float() / shape.head_size
-    positions = torch.arange(length, device=like.device).float()
-    angles = torch.outer(positions, 1.0 / shape.rope_base**exponents)[:, None]
-    return angles.cos().to(like.dtype), angles.sin().to(like.dtype)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    def held(self) -> Iterator[Held]:
+        for name, parameter in self.named_parameters():
+            owner, _, attribute = name.rpartition(".")
+            module = self.get_submodule(owner)
+            is_split = isinstance(module, Sharded) and module.axis.size > 1
+            shard = module.shards.get(attribute) if is_split else None  # type: ignore[operator, union-attr]
+            is_copy = self.shape.is_pangu and name == "head.weight"
+            yield Held("embed.weight" if is_copy else name, parameter, shard, is_copy)

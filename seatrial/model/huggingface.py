@@ -1,7 +1,12 @@
-"""The decoder as a Hugging Face Llama folder, written and read without `transformers`."""
+"""The decoder as a Hugging Face folder, written and read without `transformers`.
+
+Dense models are saved as Llama and those with experts as Mixtral. `transformers` has no class
+with PanGu-α's query layer, so that model keeps our names and only seatrial loads it.
+"""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -11,85 +16,119 @@ from torch import Tensor
 from seatrial.core.shape import Shape
 from seatrial.model.decoder import Decoder
 
-# Our mark in config.json, whose value is the version of this format.
-_MARK = "seatrial_format"
-_CONFIG_NAMES = {
-    "layers": "num_hidden_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_size": "head_dim",
-    "ffn": "intermediate_size",
-    "vocab": "vocab_size",
-    "rope_base": "rope_theta",
-    "norm_eps": "rms_norm_eps",
-}
+BYTES_A_FILE = 4 * 2**30
+# Our key in config.json, which holds the version of this format and our own record of the shape.
+_MARK = "seatrial"
 
 
 def write_model(
     folder: Path, shape: Shape, context: int, weights: Iterable[tuple[str, Tensor]], eos: int | None
 ) -> None:
-    tensors: dict[str, Tensor] = {}
-    for name, weight in weights:
-        parts = _llama_parts(name, shape)
-        pieces = weight.split(list(parts.values())) if len(parts) > 1 else [weight]
-        tensors |= {part: piece.clone() for part, piece in zip(parts, pieces, strict=True)}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    config = {
-        _MARK: 1,
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "hidden_act": "silu",
-        "tie_word_embeddings": False,
-        "max_position_embeddings": context,
-        "dtype": "float32",
-        "bos_token_id": eos,
-        "eos_token_id": eos,
-        **{theirs: getattr(shape, ours) for ours, theirs in _CONFIG_NAMES.items()},
-    }
+    """Holds one file's tensors at a time."""
+    places, total = {}, 0
+    for number, tensors in enumerate(_files(weights, shape), 1):
+        file = f"model-{number:05d}.safetensors"
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+        places |= dict.fromkeys(tensors, file)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    if number == 1:
+        (folder / file).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), "utf-8")
+    config = _config(shape, context) | {"bos_token_id": eos, "eos_token_id": eos}
     (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
 
 
 def is_our_model(folder: Path) -> bool:
     """False for a model that other tools saved again: they keep the mark but change the rest."""
     config = json.loads((folder / "config.json").read_bytes())
-    return config.get(_MARK) == 1 and "transformers_version" not in config
+    return config.get(_MARK, {}).get("format") == 1 and "transformers_version" not in config
 
 
 def read_model(folder: Path) -> tuple[Decoder, int]:
-    """The model and the length of its context."""
+    """The model, ready to be evaluated, and the length of its context."""
     config = json.loads((folder / "config.json").read_bytes())
-    shape = Shape(**{ours: config[theirs] for ours, theirs in _CONFIG_NAMES.items()})
-    tensors = load_file(folder / "model.safetensors")
+    shape = Shape.model_validate(config[_MARK]["shape"])
+    tensors = {}
+    for file in folder.glob("model*.safetensors"):
+        tensors |= load_file(file)
     with torch.device("meta"):
         model = Decoder(shape)
     weights = {
-        name: torch.cat([tensors.pop(part) for part in _llama_parts(name, shape)])
-        for name, _ in model.named_parameters()
+        held.name: torch.cat([tensors.pop(part) for part in _parts(held.name, shape)])
+        for held in model.held()
     }
+    weights.setdefault("head.weight", weights["embed.weight"])
     model.load_state_dict(weights, assign=True)
-    return model, config["max_position_embeddings"]
+    return model.eval(), config["max_position_embeddings"]
 
 
-def _llama_parts(name: str, shape: Shape) -> dict[str, int]:
-    """The Llama tensors that one of ours holds, each with its number of rows."""
-    if not name.startswith("blocks."):
-        return {
-            "embed.weight": {"model.embed_tokens.weight": shape.vocab},
-            "norm.weight": {"model.norm.weight": shape.hidden},
-            "head.weight": {"lm_head.weight": shape.vocab},
-        }[name]
-    _, layer, module = name.removesuffix(".weight").split(".", 2)
-    parts = {
-        "attention_norm": {"input_layernorm": shape.hidden},
+def _config(shape: Shape, context: int) -> dict[str, object]:
+    ours = {
+        _MARK: {"format": 1, "shape": shape.model_dump()},
+        "max_position_embeddings": context,
+        "dtype": "float32",
+    }
+    if shape.is_pangu:
+        return ours | {"model_type": "seatrial_pangu"}
+    family = "Mixtral" if shape.experts else "Llama"
+    routing = {"num_local_experts": shape.experts, "num_experts_per_tok": shape.top_k}
+    return ours | {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        "hidden_act": "silu",
+        "tie_word_embeddings": False,
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "intermediate_size": shape.ffn,
+        "vocab_size": shape.vocab,
+        "rope_theta": shape.rope_base,
+        "rms_norm_eps": shape.norm_eps,
+        **(routing if shape.experts else {}),
+    }
+
+
+def _files(weights: Iterable[tuple[str, Tensor]], shape: Shape) -> Iterator[dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+    size = 0
+    for name, weight in weights:
+        if tensors and size + weight.nbytes > BYTES_A_FILE:
+            yield tensors
+            tensors, size = {}, 0
+        parts = _parts(name, shape)
+        pieces = weight.split([rows or len(weight) for rows in parts.values()])
+        tensors |= {part: piece.clone() for part, piece in zip(parts, pieces, strict=True)}
+        size += weight.nbytes
+    yield tensors
+
+
+def _parts(name: str, shape: Shape) -> dict[str, int | None]:
+    """Their names for one of our tensors, and where it is fused, each part's number of rows."""
+    if shape.is_pangu:
+        return {name: None}
+    module = name.removesuffix(".weight")
+    if not (place := re.fullmatch(r"blocks\.(\d+)\.(?:ffn\.experts\.(\d+)\.)?(.+)", module)):
+        outer = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
+        return {f"{outer[module]}.weight": None}
+    layer, expert, inner = place.groups()
+    moe = f"block_sparse_moe.experts.{expert}"
+    names: dict[str, dict[str, int | None]] = {
+        "attention_norm": {"input_layernorm": None},
         "attention.qkv": {
             "self_attn.q_proj": shape.query_width,
             "self_attn.k_proj": shape.kv_width,
             "self_attn.v_proj": shape.kv_width,
         },
-        "attention.out": {"self_attn.o_proj": shape.hidden},
-        "ffn_norm": {"post_attention_layernorm": shape.hidden},
+        "attention.out": {"self_attn.o_proj": None},
+        "ffn_norm": {"post_attention_layernorm": None},
         "ffn.gate_up": {"mlp.gate_proj": shape.ffn, "mlp.up_proj": shape.ffn},
-        "ffn.down": {"mlp.down_proj": shape.hidden},
-    }[module]
-    return {f"model.layers.{layer}.{part}.weight": rows for part, rows in parts.items()}
+        "ffn.down": {"mlp.down_proj": None},
+        "ffn.router": {"block_sparse_moe.gate": None},
+        "gate_up": {f"{moe}.w1": shape.ffn, f"{moe}.w3": shape.ffn},
+        "down": {f"{moe}.w2": None},
+    }
+    return {f"model.layers.{layer}.{part}.weight": rows for part, rows in names[inner].items()}

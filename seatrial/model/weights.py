@@ -12,7 +12,7 @@ from seatrial.core.shape import Shape
 
 def initial_weight(name: str, size: Sequence[int], shape: Shape, seed: int) -> Tensor:
     if len(size) == 1:
-        return torch.ones(size)
+        return torch.zeros(size) if name.endswith("bias") else torch.ones(size)
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     # Drawn on the host: accelerators' generators give other numbers from the same seed.
     generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))

@@ -101,6 +101,21 @@ def pilot_chart(runs: Columns) -> Chart:
     return chart
 
 
+def speedup_chart(runs: Columns) -> Chart:
+    chart = Chart("Speed-up", "Strong scaling keeps the global batch; weak keeps each rank's.")
+    ranks = runs["ranks"]
+    with _axes(chart, "ranks", "tokens a second") as axes:
+        axes.plot(
+            ranks, ranks / ranks[0] * runs["weak_tokens_per_s"][0], ":", c=_INK, label="ideal"
+        )
+        axes.plot(ranks, runs["weak_tokens_per_s"], "s-", c=_RUNGS[0], label="weak")
+        axes.plot(ranks, runs["strong_tokens_per_s"], "o-", c=_RUNGS[2], label="strong")
+        axes.set_xticks(ranks)
+        axes.set_ylim(bottom=0)
+        axes.legend()
+    return chart
+
+
 @contextmanager
 def _axes(chart: Chart, x_label: str, y_label: str) -> Iterator[Axes]:
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from seatrial.core.results import Result
+from seatrial.core.trace import PARTS
 
 DEMO_NOTE = (
     "Demo: the exam is generated, and tests recall of invented facts that the demo corpus "
@@ -21,6 +22,11 @@ class Figure:
 
 def headline_figures(result: Result) -> list[Figure]:
     return [*_learning(result), *_speed(result), *_scores(result), *_preparation(result)]
+
+
+def _step_parts(result: Result) -> list[tuple[str, float]]:
+    names = {f"profile/{part}_seconds": part for part in PARTS}
+    return [(part, result.metrics[name]) for name, part in names.items() if name in result.metrics]
 
 
 def duration(seconds: float) -> str:
@@ -63,6 +69,16 @@ def _speed(result: Result) -> Iterator[Figure]:
     yield from _figure(result, "train/mfu", "MFU", ".3f", peak)
     upsets = "restarts: {stability/restarts}; loss spikes: {stability/loss_spikes}"
     yield from _figure(result, "stability/goodput", "Goodput", ".1%", upsets)
+    routing = "the busiest expert had {moe/imbalance:.2f} times an even share; means over the run"
+    yield from _figure(result, "moe/dropped_share", "Dropped by experts", ".1%", routing)
+    if parts := _step_parts(result):
+        step = sum(seconds for _, seconds in parts)
+        shares = ", ".join(f"{name} {seconds / step:.1%}" for name, seconds in parts)
+        yield Figure("Profiled step", f"{step * 1000:,.0f} ms", "measured", shares)
+    for kind, kept in (("strong", "the global batch"), ("weak", "each rank's batch")):
+        note = f"{{speedup/fewest_ranks}} to {{speedup/most_ranks}} ranks, keeping {kept}"
+        label = f"{kind.title()} scaling efficiency"
+        yield from _figure(result, f"speedup/{kind}_efficiency", label, ".1%", note)
 
 
 def _scores(result: Result) -> Iterator[Figure]:

@@ -46,6 +46,8 @@ def write_page(result: Result, folder: Path) -> Path:
 
 
 def _training_charts(result: Result, folder: Path) -> Iterator[charts.Chart]:
+    if runs := _columns(result, folder, "speedup/runs"):
+        yield charts.speedup_chart(runs)
     if not (steps := _columns(result, folder, "train/steps")):
         return
     validation = _columns(result, folder, "train/validation")
@@ -57,6 +59,16 @@ def _training_charts(result: Result, folder: Path) -> Iterator[charts.Chart]:
         ("Learning rate", "", steps["lr"]),
     ):
         yield charts.step_chart(title, caption, steps["step"], values)
+    if experts := _columns(result, folder, "train/experts"):
+        for title, caption, column in (
+            ("Expert load", "The busiest expert of any layer, over an even share.", "imbalance"),
+            (
+                "Dropped by experts",
+                "The share of choices that were past capacity.",
+                "dropped_share",
+            ),
+        ):
+            yield charts.step_chart(title, caption, experts["step"], experts[f"moe/{column}"])
 
 
 def _forecast_charts(result: Result, folder: Path) -> Iterator[charts.Chart]:

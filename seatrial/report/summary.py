@@ -15,7 +15,8 @@ REPORT_FILE = "report.html"
 def print_summary(result: Result, folder: Path) -> None:
     console = _console()
     device = result.environment.get("device", "an unknown device")
-    console.print(f"\n{result.status.upper()} on {device}", style="bold")
+    layout = f" ({result.environment['layout']})" if "layout" in result.environment else ""
+    console.print(f"\n{result.status.upper()} on {device}{layout}", style="bold")
     table = Table(box=None, show_header=False, pad_edge=False)
     for justify, style in (("left", ""), ("right", "bold"), ("left", "cyan")):
         table.add_column(justify=justify, style=style, no_wrap=True)  # type: ignore[arg-type]

@@ -50,6 +50,8 @@ class RunTree:
         run_id = self._ids[path]
         known = self._client.get_run(run_id).data.params  # a changed parameter would raise
         new = [Param(k, str(v)[:_MAX_VALUE_CHARS]) for k, v in params.items() if k not in known]
+        changed = {k: str(v) for k, v in params.items() if known.get(k, str(v)) != str(v)}
+        tags = {**tags, **{f"resumed.{key}": value for key, value in changed.items()}}
         labels = [RunTag(_safe(key), value[:_MAX_VALUE_CHARS]) for key, value in tags.items()]
         for start in range(0, max(len(new), len(labels)), _MAX_BATCH):
             part = slice(start, start + _MAX_BATCH)

@@ -14,7 +14,12 @@ from seatrial.core.jobs import JobFile, TrainJob
 
 def main(job_file: Path) -> int:
     work = JobFile.model_validate_json(job_file.read_bytes())
-    emit = EventWriter(event_file(work.folder, work.attempt, int(os.environ["RANK"])))
+    events = event_file(work.folder, work.attempt, int(os.environ["RANK"]))
+    # Whichever launcher started it, a rank's output goes to a log of its own.
+    with events.with_suffix(".log").open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    emit = EventWriter(events)
     try:
         _take_jobs(work, emit)
     except Exception as error:
@@ -31,14 +36,19 @@ def _take_jobs(work: JobFile, emit: EventWriter) -> None:
     from seatrial.worker.rank import join_ranks
 
     rank = join_ranks(work, emit)
+    signalled = threading.Event()
+
+    def must_stop() -> bool:
+        # The launcher asks through a file, because a signal does not cross hosts.
+        return signalled.is_set() or (rank.index == 0 and work.stop_file.exists())
+
     for job in work.jobs:
         if isinstance(job, TrainJob):
             from seatrial.worker.loop import train
 
-            stop = threading.Event()
             if job.checkpointing:  # other jobs have nothing to save, and may die at once
-                signal.signal(signal.SIGTERM, lambda *_, stop=stop: stop.set())
-            train(job, rank, stop)
+                signal.signal(signal.SIGTERM, lambda *_: signalled.set())
+            train(job, rank, must_stop)
         else:
             from seatrial.worker.scoring import score
 

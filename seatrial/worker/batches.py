@@ -1,5 +1,7 @@
 """Which tokens a step trains on. That follows from the seed and the step, whatever the layout."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from seatrial.core.jobs import TrainJob
 from seatrial.core.tokens import TokenStream
+from seatrial.model.split import Axis
 
 
 class Batches:
@@ -31,6 +34,7 @@ class Batches:
     def validation(self) -> Tensor:
         """Windows spread evenly over the split, so each domain weighs as much as its tokens."""
         length = min(self._job.seq_len, len(self._val) - 1)
+        length -= length % self._job.layout.sp
         available = (len(self._val) - 1) // length
         count = min(self._job.val_sequences, available)
         starts = [index * available // count * length for index in range(count)]
@@ -45,6 +49,28 @@ class Batches:
             spare = len(self._train) - 1 - self._windows * self._job.seq_len
             self._shift = int(generator.integers(spare + 1))
         return int(self._order[position]) * self._job.seq_len + self._shift
+
+
+class Feed:
+    """A rank's part of each batch, read a step ahead by a thread of its own."""
+
+    def __init__(self, job: TrainJob, batch: Axis, device: torch.device) -> None:
+        self._batches, self._batch, self._pinned = Batches(job), batch, device.type != "cpu"
+        self._reader = ThreadPoolExecutor(1, "feed")
+        self._ahead: dict[int, Future[Tensor]] = {}
+        self.validation = self._batches.validation
+
+    def train(self, step: int) -> Tensor:
+        windows = self._ahead.pop(step, None) or self._reader.submit(self._read, step)
+        self._ahead = {step + 1: self._reader.submit(self._read, step + 1)}
+        return windows.result()
+
+    def close(self) -> None:
+        self._reader.shutdown()
+
+    def _read(self, step: int) -> Tensor:
+        windows = self._batches.train(step, self._batch.index, self._batch.size)
+        return windows.pin_memory() if self._pinned else windows
 
 
 def _windows(stream: TokenStream, starts: list[int], length: int) -> Tensor:

@@ -46,7 +46,7 @@ def _ours(folder: Path, device: torch.device) -> Examinee:
         context=context,
         encode=lambda text: tokenizer.encode(text, add_special_tokens=False).ids,
         opening=[],
-        logits=lambda tokens, rows, positions: model.head(model.features(tokens)[rows, positions]),
+        logits=lambda tokens, rows, positions: model.head(model(tokens)[rows, positions]),
     )
 
 

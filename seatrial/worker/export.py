@@ -1,27 +1,35 @@
-"""The trained model, with its tokenizer, as a Hugging Face folder."""
+"""The trained model, with its tokenizer, as one Hugging Face folder."""
 
 import json
 import shutil
+from pathlib import Path
 
 from seatrial.core.files import folder_in_one_piece
-from seatrial.core.jobs import Export, TrainJob
+from seatrial.core.jobs import Export
 from seatrial.model.huggingface import write_model
-from seatrial.worker import state
-from seatrial.worker.engine import Engine
-from seatrial.worker.rank import Rank
+from seatrial.worker.engine.engine import Engine
+from seatrial.worker.tensor_files import file_of, open_shares, write_shares
 
 
-def export(engine: Engine, rank: Rank, job: TrainJob, spec: Export) -> None:
-    weights = state.tensors_of(engine, "weight")
+def export(engine: Engine, spec: Export) -> None:
+    """The ranks' shares meet on disk, since the whole model may fit no rank's memory."""
+    job, rank = engine.job, engine.rank
+    shares = spec.folder.with_name(f".{spec.folder.name}.shares")
+    write_shares(engine, ["weight"], shares)
+    rank.barrier()
     if rank.index:
-        for _ in weights:  # gathering them takes every rank
-            pass
         return
-    with folder_in_one_piece(spec.folder) as folder:
-        eos = None
-        if spec.tokenizer:
-            shutil.copytree(spec.tokenizer, folder, dirs_exist_ok=True)
-            eos_token = json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
-            added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
-            eos = next(token["id"] for token in added if token["content"] == eos_token)
+    files = [file_of(shares, index) for index in range(rank.world)]
+    with folder_in_one_piece(spec.folder) as folder, open_shares(files) as (keys, read):
+        weights = ((key.removeprefix("weight/"), read(key)) for key in keys)
+        eos = _copy_tokenizer(spec.tokenizer, folder) if spec.tokenizer else None
         write_model(folder, job.shape, job.seq_len, weights, eos)
+    shutil.rmtree(shares)
+
+
+def _copy_tokenizer(tokenizer: Path, folder: Path) -> int:
+    """Returns the id that ends a text."""
+    shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
+    end = json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
+    added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    return next(token["id"] for token in added if token["content"] == end)

@@ -6,7 +6,7 @@ import torch
 
 from seatrial.core.events import Peak
 from seatrial.core.spec import Precision
-from seatrial.worker.engine import DTYPES
+from seatrial.worker.engine.config import DTYPES
 from seatrial.worker.rank import Rank
 
 _SIZES = (256, 512, 1024, 1536, 2048, 3072, 4096, 8192, 16384)

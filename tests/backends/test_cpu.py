@@ -10,7 +10,7 @@ from seatrial.core.errors import BadInput
 
 @pytest.mark.parametrize(("ranks", "threads"), [(1, "8"), (2, "4"), (3, "2"), (16, "1")])
 def test_ranks_share_out_the_cores(monkeypatch, ranks, threads):
-    monkeypatch.setattr(cpu, "usable_cores", lambda: 8)
+    monkeypatch.setattr(cpu, "_CORES", 8)
     assert cpu.CpuBackend().environment(ranks)["OMP_NUM_THREADS"] == threads
 
 

@@ -3,9 +3,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from rig.jobs import TINY
+from rig.jobs import DENSE, MOE, PANGU
+from rig.oracle import untrained
+from seatrial.compose import compose
+from seatrial.core.layout import Layout
 from seatrial.core.shape import Shape
 from seatrial.model.decoder import Decoder
+from seatrial.stages.trial.preflight import possible_shapes
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
@@ -29,8 +33,40 @@ def test_llama_2_7b_has_its_published_parameter_count():
     assert shape.params == 6_738_415_616
 
 
-def test_flops_equal_torchs_own_count():
-    tokens = torch.zeros(3, 16, dtype=torch.long)
+def test_8_experts_top_2_cost_294_912_flops_and_the_router():
+    sizes = {"layers": 1, "hidden": 64, "heads": 1, "kv_heads": 1, "head_size": 2, "vocab": 1}
+    shape = Shape(**sizes, ffn=128, experts=8, top_k=2)
+    attention_and_head = 6 * (4 * 64 * 2 + 64) + 12 * 2
+    assert shape.flops_per_token(1) - attention_and_head == 294_912 + 6 * 8 * 64
+
+
+@pytest.mark.parametrize("shape", [DENSE, MOE.model_copy(update={"capacity": None}), PANGU])
+@pytest.mark.parametrize("recompute", ["none", "selective", "full", (0, 2)])
+def test_flops_and_recomputed_flops_equal_torchs_own_count(shape, recompute):
+    layout, tokens = Layout(recompute=recompute), torch.zeros(3, 16, dtype=torch.long)
+    model = untrained(shape, layout)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        Decoder(TINY)(tokens).sum().backward()
-    assert counter.get_total_flops() == TINY.flops_per_token(16) * tokens.numel()
+        model.logits(tokens).sum().backward()
+    expected = shape.flops_per_token(16) + layout.recomputed_flops(shape, 16)
+    assert counter.get_total_flops() == expected * tokens.numel()
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("telechat2_7b", 7.6),
+        ("telechat2_115b", 113.3),
+        ("pangu_2_6b", 2.6),
+        ("pangu_13b", 12.8),
+        ("pangu_200b", 207.0),
+        ("llama_1b", 1.236 + 0.263),  # as published, plus an untied head
+        ("moe_8x7b", 46.7),
+        ("moe_1t", 1042),
+    ],
+)
+def test_large_models_are_counted_as_their_modules_would_be(name, billions):
+    (shape,) = possible_shapes(compose([f"model={name}"]))
+    assert shape.params / 1e9 == pytest.approx(billions, rel=0.01)
+    if name != "moe_1t":  # thousands of modules take seconds
+        with torch.device("meta"):
+            assert shape.params == sum(weight.numel() for weight in Decoder(shape).parameters())

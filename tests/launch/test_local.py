@@ -6,7 +6,7 @@ from rig.jobs import tiny_job
 from seatrial.core.errors import RunFailed
 from seatrial.core.events import Step
 from seatrial.core.layout import Layout
-from seatrial.launch.local import run_jobs
+from seatrial.launch.attempt import run_jobs
 from seatrial.launch.spec import Cluster
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ def test_ranks_keep_to_loopback_and_a_killed_one_is_named_and_ends_the_rest(toke
 
     job = tiny_job(tokens, steps=10**6, layout=Layout(dp=2))
     with pytest.raises(RunFailed, match="Rank 1 was ended by SIGKILL"):
-        run_jobs([job], 2, Cluster(), tmp_path, kill_rank_1)
+        run_jobs([job], Cluster(), tmp_path, kill_rank_1)
     assert addresses == {"127.0.0.1"}
     assert len(ranks) == 2
     assert not alive(ranks)

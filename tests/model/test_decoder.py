@@ -5,12 +5,20 @@ from transformers import AutoModelForCausalLM
 
 from rig.jobs import TINY
 from rig.oracle import write_untrained
-from seatrial.model import loss
+from seatrial.model import huggingface, loss
 from seatrial.model.huggingface import is_our_model, read_model
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"kv_heads": 4}, {"head_size": 16, "kv_heads": 1}, {"rope_base": 500.0}]
+    "changes",
+    [
+        {},
+        {"kv_heads": 4},
+        {"head_size": 16, "kv_heads": 1},
+        {"rope_base": 500.0},
+        {"experts": 4, "capacity": 0.5},
+        {"experts": 3, "top_k": 1},
+    ],
 )
 def test_transformers_loads_the_export_with_the_same_logits(tmp_path, changes):
     write_untrained(tmp_path, TINY.model_copy(update=changes))
@@ -18,7 +26,17 @@ def test_transformers_loads_the_export_with_the_same_logits(tmp_path, changes):
     ours, _ = read_model(tmp_path)
     tokens = torch.randint(64, (2, 40), generator=torch.Generator().manual_seed(0))
     assert not any(loading.values())
-    torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=1e-5, rtol=0)
+    torch.testing.assert_close(ours.logits(tokens), theirs(tokens).logits, atol=1e-5, rtol=0)
+
+
+def test_a_large_model_is_written_in_several_files_that_load_as_one(tmp_path, monkeypatch):
+    whole, _ = read_model(write_untrained(tmp_path / "whole", TINY))
+    monkeypatch.setattr(huggingface, "BYTES_A_FILE", 20_000)
+    folder, tokens = write_untrained(tmp_path / "parts", TINY), torch.arange(9)[None]
+    assert len(list(folder.glob("*.safetensors"))) > 3
+    torch.testing.assert_close(read_model(folder)[0].logits(tokens), whole.logits(tokens))
+    theirs = AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
+    torch.testing.assert_close(theirs, whole.logits(tokens))
 
 
 def test_an_export_that_transformers_saved_again_is_left_to_transformers(tmp_path):

@@ -8,12 +8,16 @@ from seatrial.core.jobs import TrainJob
 from seatrial.core.layout import Layout
 from seatrial.core.schedule import OptimizerSpec
 from seatrial.core.shape import Shape
-from seatrial.launch.local import run_jobs
+from seatrial.launch.attempt import run_jobs
 from seatrial.launch.spec import Cluster
 from seatrial.stages.data.shards import ShardWriter
 from seatrial.stages.train.ledger import Ledger
 
 TINY = Shape(layers=2, hidden=32, heads=4, kv_heads=2, head_size=8, ffn=48, vocab=64)
+# Sizes that two ranks do not divide: the vocabulary, the feed-forward width and the layers.
+DENSE = TINY.model_copy(update={"layers": 3, "ffn": 45, "vocab": 67})
+MOE = DENSE.model_copy(update={"experts": 4, "capacity": 1.1, "aux_weight": 0.1})
+PANGU = DENSE.model_copy(update={"architecture": "pangu", "kv_heads": 4, "positions": 16})
 
 
 def write_tokens(folder, train=4000, val=200, vocab=64):
@@ -47,5 +51,5 @@ def tiny_job(tokens, name="tiny", **changes):
 def run(jobs, folder, cluster=Cluster()):  # noqa: B008
     """Each job's ledger. One worker takes them all, so that start-up is paid once."""
     ledgers = defaultdict(Ledger)
-    run_jobs(jobs, jobs[0].layout.ranks, cluster, folder, lambda e: ledgers[e.job].add(e))
+    run_jobs(jobs, cluster, folder, lambda e: ledgers[e.job].add(e))
     return dict(ledgers)

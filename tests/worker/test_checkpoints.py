@@ -5,90 +5,91 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rig.jobs import TINY, run, tiny_job
+from rig.jobs import run
+from rig.layouts import SHAPES, job_named
 from seatrial.core.errors import BadInput
 from seatrial.core.events import Warned, history
-from seatrial.core.jobs import Checkpointing, Export
-from seatrial.core.layout import Layout
+from seatrial.core.jobs import Checkpointing
 
 pytestmark = pytest.mark.slow
 
-# Two ranks do not divide 33, so ZeRO has to pad.
-ODD = TINY.model_copy(update={"hidden": 33})
-STAGES = range(4)
+CASES = [
+    *(f"dense dp=2 zero={zero}" for zero in range(4)),
+    "dense dp=2 zero=2 offload=true",
+    "dense tp=2",
+    "dense dp=2 precision=fp16",
+    "pangu pp=2",
+    "moe dp=2 ep=2",
+]
+# A checkpoint of the first layout, resumed in the second.
+MOVES = {"dense dp=2 zero=3": "dense", "pangu pp=2": "pangu zero=3", "moe dp=2 ep=2": "moe"}
 
 
-def job_in(folder, tokens, name, **layout):
-    return tiny_job(
-        tokens,
-        name,
-        shape=ODD,
-        steps=12,
-        layout=Layout(**layout),
-        checkpointing=Checkpointing(folder=folder / name, every=7),
-        export=Export(folder=folder / f"{name}-model", tokenizer=None),
-    )
-
-
-def copy_up_to_step_7(folder, source, name):
-    shutil.copytree(folder / source / "step-00000007", folder / name / "step-00000007")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("checkpoints")
+def job_in(folder, tokens, case, source=None):
+    """With a source, it starts from that run's checkpoint of step 7."""
+    if source:
+        shutil.copytree(source / "step-00000007", folder / f"{case} saved" / "step-00000007")
+    shape = SHAPES[case.split()[0]].model_copy(update={"hidden": 33})  # so that ZeRO has to pad
+    saving = Checkpointing(folder=folder / f"{case} saved", every=7)
+    return job_named(case, tokens, folder, shape=shape, steps=12, checkpointing=saving)
 
 
 @pytest.fixture(scope="module")
-def unbroken(folder, tokens):
-    return run([job_in(folder, tokens, f"zero{z}", dp=2, zero=z) for z in STAGES], folder / "a")
+def first(tmp_path_factory):
+    return tmp_path_factory.mktemp("unbroken")
 
 
 @pytest.fixture(scope="module")
-def resumed(folder, tokens, unbroken):
-    for zero in STAGES:
-        copy_up_to_step_7(folder, f"zero{zero}", f"resumed{zero}")
-    shutil.copytree(folder / "zero1", folder / "damaged")
-    file = folder / "damaged" / "step-00000012" / "part-00001.safetensors"
+def second(tmp_path_factory):
+    return tmp_path_factory.mktemp("resumed")
+
+
+@pytest.fixture(scope="module")
+def unbroken(first, tokens):
+    return run([job_in(first, tokens, case) for case in CASES], first)
+
+
+@pytest.fixture(scope="module")
+def resumed(first, second, tokens, unbroken):
+    damaged = shutil.copytree(first / "dense dp=2 zero=1 saved", second / "dense dp=2 saved")
+    file = damaged / "step-00000012" / "part-00001.safetensors"
     file.write_bytes(file.read_bytes()[:-4] + b"oops")
-    jobs = [job_in(folder, tokens, f"resumed{zero}", dp=2, zero=zero) for zero in STAGES]
-    return run([*jobs, job_in(folder, tokens, "damaged", dp=2, zero=1)], folder / "b")
+    jobs = [job_in(second, tokens, case, first / f"{case} saved") for case in CASES]
+    return run([*jobs, job_in(second, tokens, "dense dp=2")], second)
 
 
-@pytest.mark.parametrize("zero", STAGES)
-def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(folder, unbroken, resumed, zero):
+@pytest.mark.parametrize("case", CASES)
+def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(first, second, unbroken, resumed, case):
     def numbers(ledger):
-        return [(step.step, step.loss, step.grad_norm, step.lr) for step in ledger.steps]
+        return [(s.step, s.loss, s.grad_norm, s.lr, s.loss_scale) for s in ledger.steps]
 
-    assert numbers(resumed[f"resumed{zero}"]) == numbers(unbroken[f"zero{zero}"])[7:]
-    ours, theirs = (
-        load_file(folder / f"{name}{zero}-model" / "model.safetensors")
-        for name in ("resumed", "zero")
-    )
-    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    assert numbers(resumed[case]) == numbers(unbroken[case])[7:]
+    weights = [load_file(folder / case / "model.safetensors") for folder in (first, second)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
-def test_a_damaged_checkpoint_is_passed_over_loudly(folder, unbroken, resumed):
-    assert resumed["damaged"].resumed_from_step == 7
-    assert resumed["damaged"].val_loss == unbroken["zero1"].val_loss
-    (warning,) = [event for event in history(folder / "b") if isinstance(event, Warned)]
+def test_a_damaged_checkpoint_is_passed_over_loudly(second, unbroken, resumed):
+    assert resumed["dense dp=2"].resumed_from_step == 7
+    assert resumed["dense dp=2"].val_loss == unbroken["dense dp=2 zero=1"].val_loss
+    (warning,) = [event for event in history(second) if isinstance(event, Warned)]
     assert "step-00000012 is damaged" in warning.message
 
 
 @pytest.mark.usefixtures("unbroken")
-def test_a_checkpoint_is_versioned_and_holds_no_pickle(folder):
-    checkpoint = folder / "zero3" / "step-00000007"
+def test_a_checkpoint_is_versioned_and_holds_no_pickle(first):
+    checkpoint = first / "dense dp=2 zero=3 saved" / "step-00000007"
     assert {file.suffix for file in checkpoint.iterdir()} == {".json", ".safetensors"}
     assert json.loads((checkpoint / "checkpoint.json").read_text())["format"] == 1
 
 
-def test_another_layout_resumes_it_and_a_newer_format_is_refused(folder, tokens, unbroken):
-    for name in ("alone", "newer"):
-        copy_up_to_step_7(folder, "zero3", name)
-    manifest = folder / "newer" / "step-00000007" / "checkpoint.json"
+def test_another_layout_resumes_it_and_a_newer_format_is_refused(first, tokens, unbroken, tmp_path):
+    jobs = [job_in(tmp_path, tokens, new, first / f"{old} saved") for old, new in MOVES.items()]
+    newer = job_in(tmp_path, tokens, "dense zero=1", first / "dense tp=2 saved")
+    manifest = newer.checkpointing.folder / "step-00000007" / "checkpoint.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
 
     with pytest.raises(BadInput, match="newer checkpoint format"):
-        run([job_in(folder, tokens, name) for name in ("alone", "newer")], folder / "c")
-    losses = [event.loss for event in history(folder / "c") if event.event == "step"]
-    assert losses == pytest.approx([step.loss for step in unbroken["zero3"].steps[7:]], rel=1e-5)
+        run([*jobs, newer], tmp_path)
+    for old, new in MOVES.items():
+        losses = [e.loss for e in history(tmp_path) if e.event == "step" and e.job == new]
+        assert losses == pytest.approx([step.loss for step in unbroken[old].steps[7:]], rel=1e-5)

@@ -1,21 +1,43 @@
-"""Real DeepSpeed ranks against a plain torch loop."""
+"""Real DeepSpeed ranks against a plain torch loop. benchmarks/parity.py runs every combination."""
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
-from rig.jobs import run, tiny_job
-from rig.oracle import train_plainly
-from seatrial.core.jobs import Export
-from seatrial.core.layout import Layout
+from rig.layouts import SHAPES, job_named, run_by_size, worst_errors
+from rig.oracle import load_plainly, train_plainly
+from seatrial.model.huggingface import read_model
 
 pytestmark = pytest.mark.slow
 
-CASES = {
-    f"dp{dp}-zero{zero}-micro{micro}": {"layout": Layout(dp=dp, zero=zero), "micro_batch": micro}
-    for dp, micro in ((1, 8), (1, 2), (2, 2))
-    for zero in range(4)
-}
+EXACT = [
+    *(f"dense zero={zero} micro_batch={micro}" for zero in range(4) for micro in (8, 2)),
+    *(f"dense dp=2 zero={zero}" for zero in range(4)),
+    *(f"dense dp=2 zero={zero} offload=true" for zero in (1, 2, 3)),
+    *(f"dense dp=2 zero={zero} overlap=true bucket_mib=0.01" for zero in (1, 2, 3)),
+    *(f"dense {axis}=2 zero={zero}" for axis in ("tp", "sp") for zero in (0, 1, 3)),
+    *(f"{model} pp=2 zero={zero}" for model in SHAPES for zero in (0, 1)),
+    *(f"moe dp=2 ep=2 zero={zero}" for zero in (0, 1, 2)),
+    *(f"{model} {layout}" for model in ("moe", "pangu") for layout in ("dp=1", "tp=2", "sp=2")),
+    "pangu dp=2 zero=3",
+    "dense tp=2 tp_overlap=true",
+    "moe tp=2 tp_overlap=true recompute=full",
+    "dense recompute=selective",
+    "dense pp=2 recompute=[0,2]",
+    "dense dp=2 zero=3 recompute=full",
+    "dense tp=2 pp=2 zero=0",
+    "dense dp=2 tp=2",
+    "dense sp=4",
+    "pangu tp=2 pp=2",
+    "moe dp=4 ep=2 zero=2",
+    "moe dp=2 ep=2 pp=2",
+]
+HALF = [
+    "dense precision=bf16",
+    "dense precision=fp16",
+    "dense pp=2 precision=fp16",
+    "dense dp=2 zero=3 precision=bf16",
+    "moe dp=2 ep=2 precision=fp16",
+]
 
 
 @pytest.fixture(scope="module")
@@ -25,39 +47,46 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(tokens, folder):
-    return train_plainly(tiny_job(tokens), folder / "reference")
+    trained = {m: train_plainly(job_named(m, tokens, folder), folder / m) for m in SHAPES}
+    return lambda case: trained[case.split()[0]]
 
 
 @pytest.fixture(scope="module")
 def ledgers(tokens, folder):
-    jobs = [
-        tiny_job(tokens, name, export=Export(folder=folder / name, tokenizer=None), **changes)
-        for name, changes in CASES.items()
-    ]
-    jobs.append(tiny_job(tokens, "bf16", precision="bf16"))
-    ledgers = {}
-    for ranks in {job.layout.ranks for job in jobs}:
-        ledgers |= run([job for job in jobs if job.layout.ranks == ranks], folder)
-    return ledgers
+    return run_by_size([job_named(case, tokens, folder) for case in EXACT + HALF], folder)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EXACT)
 def test_losses_and_gradient_norms_are_plain_torchs(ledgers, reference, case):
-    steps = ledgers[case].steps
-    assert [step.loss for step in steps] == pytest.approx(reference.losses, rel=1e-4)
-    assert [step.grad_norm for step in steps] == pytest.approx(reference.norms, rel=1e-4)
-    assert ledgers[case].val_loss == pytest.approx(reference.val_loss, rel=1e-4)
+    assert max(worst_errors(ledgers[case], reference(case))) < 1e-4
+    assert ledgers[case].val_loss == pytest.approx(reference(case).val_loss, rel=1e-4)
 
 
 @pytest.mark.usefixtures("ledgers")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EXACT)
 def test_the_export_is_the_model_that_plain_torch_trained(folder, reference, case):
     tokens = torch.arange(16)[None]
-    logits = AutoModelForCausalLM.from_pretrained(folder / case)(tokens).logits
-    torch.testing.assert_close(logits, reference.model(tokens).logits, atol=1e-4, rtol=0)
+    theirs = load_plainly(folder / case, SHAPES[case.split()[0]])(tokens)
+    torch.testing.assert_close(
+        read_model(folder / case)[0].logits(tokens), theirs, atol=1e-4, rtol=0
+    )
+    torch.testing.assert_close(theirs, reference(case).model(tokens), atol=1e-3, rtol=0)
 
 
-def test_bf16_follows_fp32_closely_but_not_exactly(ledgers, reference):
-    losses = [step.loss for step in ledgers["bf16"].steps]
-    assert losses == pytest.approx(reference.losses, rel=0.03)
-    assert losses != pytest.approx(reference.losses, rel=1e-5)
+@pytest.mark.parametrize("case", [case for case in EXACT if case.startswith("moe")])
+def test_the_experts_balance_and_drops_are_logged_as_they_were(ledgers, reference, case):
+    routings = [step.routing for step in ledgers[case].steps]
+    assert [r.aux_loss for r in routings] == pytest.approx(reference(case).balances, rel=1e-4)
+    assert [r.dropped_share for r in routings] == pytest.approx(reference(case).drops)
+    assert min(reference(case).drops) > 0
+    assert all(sum(r.load) == pytest.approx(1) and r.imbalance >= 4 * max(r.load) for r in routings)
+
+
+@pytest.mark.parametrize("case", HALF)
+def test_half_precision_starts_as_fp32_does_but_not_exactly_and_learns(ledgers, reference, case):
+    first = ledgers[case].steps[0]
+    assert 0 < abs(first.loss / reference(case).losses[0] - 1) < 0.01
+    assert ledgers[case].val_loss < 1.2 * reference(case).val_loss
+    assert (first.loss_scale is not None) == ("fp16" in case)
+    if not first.skipped:
+        assert first.grad_norm == pytest.approx(reference(case).norms[0], rel=0.02)

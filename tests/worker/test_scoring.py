@@ -47,7 +47,7 @@ def sit(model, shots=2, batch_tokens=2048):
         batch_tokens=batch_tokens,
         predictions=model.parent / "predictions.jsonl",
     )
-    score(job, Rank(0, 1, 0, 1, CpuBackend(), torch.device("cpu"), lambda event: None))
+    score(job, Rank(CpuBackend(), torch.device("cpu"), lambda event: None))
     return [
         Prediction.model_validate_json(line) for line in job.predictions.read_bytes().splitlines()
     ]

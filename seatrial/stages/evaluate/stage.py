@@ -15,7 +15,7 @@ from seatrial.core.jobs import ScoreJob
 from seatrial.core.results import Findings
 from seatrial.core.store import Store, key_of
 from seatrial.core.updates import Notice, Progress, Sink, ignore
-from seatrial.launch.local import run_jobs
+from seatrial.launch.attempt import run_jobs
 from seatrial.launch.spec import Cluster
 from seatrial.stages.demo.stage import demo_folder
 from seatrial.stages.evaluate.exams import read_exam
@@ -67,7 +67,7 @@ def evaluate(
             sink(Progress("answering", event.done, event.total))
 
     sink(Progress("loading the model", 0, 0))
-    run_jobs([job], 1, cluster, out, listen)
+    run_jobs([job], cluster, out, listen)
     with job.predictions.open("rb") as lines:
         predictions = [Prediction.model_validate_json(line) for line in lines]
 

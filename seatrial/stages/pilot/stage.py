@@ -43,7 +43,8 @@ def run_pilots(
         [given] if given else sorted({_tidy(f * usual_lr(full.hidden)) for f in spec.lr_factors})
     )
     rates = [_tidy(rate / usual_lr(full.hidden) * usual_lr(shape.hidden)) for rate in full_rates]
-    jobs = [setup.job(f"width {shape.hidden}, lr {rate:g}", shape, steps, rate) for rate in rates]
+    small = setup.for_points()
+    jobs = [small.job(f"width {shape.hidden}, lr {rate:g}", shape, steps, rate) for rate in rates]
     losses = run_points(jobs, setup, store, out, "training the pilots", sink)
     rows = list(zip(rates, full_rates, losses, strict=True))
     files = {"pilot/runs": write_csv(out / "runs.csv", ["lr", "full_lr", "loss"], rows)}

@@ -35,8 +35,9 @@ def run_sweep(
     spec: ScalingSpec, setup: Setup, store: Store, out: Path, sink: Sink = ignore
 ) -> Sweep:
     check_scaling(spec, setup.train)
+    small = setup.for_points()
     jobs = [
-        setup.job(f"width {width}, {steps} steps", setup.rung(width), steps, usual_lr(width))
+        small.job(f"width {width}, {steps} steps", setup.rung(width), steps, usual_lr(width))
         for width, steps in _grid(spec, setup.train)
     ]
     losses = run_points(jobs, setup, store, out, "training the ladder", sink)

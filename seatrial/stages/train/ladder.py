@@ -8,8 +8,10 @@ from seatrial.core.errors import BadInput
 from seatrial.core.shape import Shape
 from seatrial.stages.train.spec import ModelSpec
 
+_NOT_SIZES = {"architecture", "rope_base", "experts", "top_k", "capacity", "aux_weight"}
 
-def shape_of(model: ModelSpec, hidden: int, vocab: int) -> Shape:
+
+def shape_of(model: ModelSpec, hidden: int, vocab: int, seq_len: int) -> Shape:
     """The sizes that `model` sets win over those that follow from `hidden`."""
     if model.vocab and model.vocab < vocab:
         raise BadInput(
@@ -18,26 +20,33 @@ def shape_of(model: ModelSpec, hidden: int, vocab: int) -> Shape:
         )
     usual_head = 16 if hidden < 128 else 32 if hidden < 256 else 64 if hidden < 2048 else 128
     heads = model.heads or max(1, hidden // (model.head_size or usual_head))
+    if model.architecture == "pangu":
+        kv_heads, ffn, positions = heads, 4 * hidden, model.positions or seq_len
+    else:
+        # SwiGLU has three matrices, so 8/3 of the width costs what 4 times does with two.
+        # A token's experts share that width between them.
+        active = model.top_k if model.experts else 1
+        kv_heads, ffn, positions = _usual_kv_heads(heads), math.ceil(hidden / 6 / active) * 16, 0
     try:
         return Shape(
+            **model.model_dump(include=_NOT_SIZES),
             hidden=hidden,
             # Near the published shapes: 13 layers at width 1,024, 29 at 4,096.
             layers=model.layers or max(2, round(math.sqrt(hidden) / 2 - 3)),
             heads=heads,
-            kv_heads=model.kv_heads or _usual_kv_heads(heads),
+            kv_heads=model.kv_heads or kv_heads,
             head_size=model.head_size or max(2, hidden // heads // 2 * 2),
-            # SwiGLU has three matrices, so 8/3 of the width costs what 4 times does with two.
-            ffn=model.ffn or math.ceil(hidden * 8 / 3 / 16) * 16,
+            ffn=model.ffn or ffn,
             vocab=model.vocab or vocab,
-            rope_base=model.rope_base,
+            positions=positions,
         )
     except ValidationError as error:
         raise BadInput(str(error.errors()[0]["ctx"]["error"])) from None
 
 
-def rung_of(model: ModelSpec, hidden: int, vocab: int) -> Shape:
+def rung_of(model: ModelSpec, hidden: int, vocab: int, seq_len: int) -> Shape:
     """A small model of the same architecture, with none of the full model's sizes."""
-    return shape_of(ModelSpec(rope_base=model.rope_base), hidden, vocab)
+    return shape_of(ModelSpec(**model.model_dump(include=_NOT_SIZES)), hidden, vocab, seq_len)
 
 
 def usual_lr(hidden: int) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from seatrial.core.events import (
     Event,
     Finished,
+    Joined,
     Launched,
     Peak,
     Ready,
@@ -55,6 +56,8 @@ class Ledger:
         self.spikes = SpikeCounter()
         self.peak: Peak | None = None
         self.finished: Finished | None = None
+        self.joined: Joined | None = None
+        self.ready: Ready | None = None
         self.attempts = 0
         self.resumed_from_step = 0
         self.wall_seconds = 0.0
@@ -77,6 +80,14 @@ class Ledger:
             case Launched():
                 self.attempts += 1
                 self._starting, self.finished = True, None
+            case Joined():
+                if self.joined and (self.joined.device, self.joined.ranks) != (
+                    event.device,
+                    event.ranks,
+                ):
+                    self.peak = None
+                    self._cold_steps.update(old.step for old in self.steps)
+                self.joined = event
             case Peak():
                 self._lost["start_up"] -= event.seconds
                 self._lost["peak_probe"] += event.seconds
@@ -85,6 +96,12 @@ class Ledger:
             case Ready():
                 self._starting = False
                 self._rewind(event.step)
+                if self.ready and (self.ready.layout, self.ready.compiled) != (
+                    event.layout,
+                    event.compiled,
+                ):
+                    self._cold_steps.update(old.step for old in self.steps)
+                self.ready = event
             case Step():
                 self.steps.append(event)
                 self.kept_seconds += event.seconds
@@ -109,9 +126,12 @@ class Ledger:
 
     @property
     def warm_step_seconds(self) -> list[float]:
-        """Without the first steps of each attempt. A run of only such steps gives its last."""
+        """Without each attempt's first steps, profiled ones, and those of an earlier layout.
+
+        A run that has only such steps gives its last.
+        """
         trained = [step for step in self.steps if not step.skipped]
-        warm = [step for step in trained if step.step not in self._cold_steps]
+        warm = [step for step in trained if not (step.step in self._cold_steps or step.profiled)]
         return [step.seconds for step in warm or trained[-1:]]
 
     @property

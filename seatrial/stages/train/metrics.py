@@ -1,19 +1,25 @@
 """A ledger, as named metrics: live for each step, and final."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
 from seatrial.core.errors import RunFailed
-from seatrial.core.events import Step
+from seatrial.core.events import Routing, Step
 from seatrial.core.files import write_csv
 from seatrial.core.jobs import TrainJob
 from seatrial.core.results import Findings
+from seatrial.core.trace import PARTS, step_seconds, trace_file
 from seatrial.stages.train.ledger import Ledger
 
 
 def curve_metrics(step: Step) -> dict[str, float]:
-    return {"train/loss": step.loss, "train/grad_norm": step.grad_norm, "train/lr": step.lr}
+    metrics = {"train/loss": step.loss, "train/grad_norm": step.grad_norm, "train/lr": step.lr}
+    if step.loss_scale is not None:
+        metrics["train/loss_scale"] = step.loss_scale
+    return metrics | (_routing([step.routing]) if step.routing else {})
 
 
 def live_metrics(job: TrainJob, ledger: Ledger, step: Step) -> dict[str, float]:
@@ -66,8 +72,44 @@ def final_findings(job: TrainJob, ledger: Ledger, out: Path) -> Findings:
         measured["train/val_loss"] = ledger.val_loss
         if job.export:
             files["train/model"] = job.export.folder
-    environment = {"peak_source": ledger.peak.source} if ledger.peak else {}
-    return Findings(measured=measured, files=files, environment=environment)
+    if routings := [step.routing for step in ledger.steps if step.routing]:
+        measured |= _routing(routings)
+        files["train/experts"] = write_csv(
+            out / "experts.csv",
+            ["step", *_routing(routings[:1]), *(f"load_{n}" for n in range(job.shape.experts))],
+            [
+                (s.step, *_routing([s.routing]).values(), *s.routing.load)
+                for s in ledger.steps
+                if s.routing
+            ],
+        )
+    if job.profile and (traces := sorted(job.profile.glob(trace_file(Path(), 0, "*").name))):
+        splits = [step_seconds(trace) for trace in traces]
+        measured |= {f"profile/{part}_seconds": fmean(s[part] for s in splits) for part in PARTS}
+        files["train/profile"] = job.profile
+    return Findings(measured=measured, files=files, environment=_environment(ledger))
+
+
+def _routing(steps: Sequence[Routing]) -> dict[str, float]:
+    return {
+        "moe/aux_loss": fmean(step.aux_loss for step in steps),
+        "moe/dropped_share": fmean(step.dropped_share for step in steps),
+        "moe/imbalance": fmean(step.imbalance for step in steps),
+    }
+
+
+def _environment(ledger: Ledger) -> dict[str, str]:
+    """As the workers found it, which may not be where this process runs."""
+    environment = {}
+    if joined := ledger.joined:
+        environment |= {
+            "device": joined.device,
+            "nodes": str(joined.nodes),
+            "ranks": str(joined.ranks),
+        }
+    if ready := ledger.ready:
+        environment |= {"layout": ready.layout, "compiled": str(ready.compiled).lower()}
+    return environment | ({"peak_source": ledger.peak.source} if ledger.peak else {})
 
 
 def _speed(job: TrainJob, ledger: Ledger) -> dict[str, float]:
@@ -90,9 +132,10 @@ def _speed(job: TrainJob, ledger: Ledger) -> dict[str, float]:
             f"{peak / 1e12:.3g} TFLOP/s, so that peak is wrong. If the device was busy while it "
             "was measured, run again on an idle one."
         )
+    recomputed = job.layout.recomputed_flops(job.shape, job.seq_len)
     return speed | {
         "train/peak_tflops": peak / 1e12,
         "train/mfu": mfu(job, tokens_per_s, peak),
         "train/mfu_causal": causal,
-        "train/hfu": mfu(job, tokens_per_s, peak),  # equal while nothing is recomputed
+        "train/hfu": mfu(job, tokens_per_s, peak) + tokens_per_s * recomputed / peak,
     }

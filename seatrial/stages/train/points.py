@@ -10,7 +10,7 @@ from seatrial.core.jobs import TrainJob
 from seatrial.core.spec import Record
 from seatrial.core.store import Store, code_version, key_of
 from seatrial.core.updates import Measured, PointEnded, PointStarted, Progress, Sink
-from seatrial.launch.local import run_jobs
+from seatrial.launch.attempt import run_jobs
 from seatrial.stages.train.ledger import Ledger
 from seatrial.stages.train.metrics import curve_metrics
 from seatrial.stages.train.setup import Setup
@@ -68,7 +68,7 @@ def run_points(
 
     if pending:
         sink(Progress("starting the workers", 0, 0))
-        run_jobs(list(pending.values()), setup.layout.ranks, setup.cluster, out, listen)
+        run_jobs(list(pending.values()), setup.cluster, out, listen)
     if missing := keys.keys() - losses.keys():
         raise RunFailed(f"The worker ended without finishing {min(missing)}. See {out}.")
     return [losses[job.name] for job in jobs]
@@ -76,7 +76,7 @@ def run_points(
 
 def _key(job: TrainJob, setup: Setup) -> str:
     return key_of(
-        job.model_dump(mode="json", exclude={"name", "tokens"}),
+        job.model_dump(mode="json", exclude={"name", "tokens", "layout", "micro_batch"}),
         setup.data.account.tokens_hash,
         setup.cluster.backend.name,
         code_version(

@@ -1,11 +1,12 @@
 """What every training run of a trial shares, and the jobs that are made from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from seatrial.backends.registry import load_backend
+from seatrial.backends.registry import find_hardware, load_backend
 from seatrial.core.errors import BadInput
 from seatrial.core.jobs import TrainJob
-from seatrial.core.layout import Layout, check_precision, micro_batch_for
+from seatrial.core.layout import Layout
+from seatrial.core.layout_rules import check_layout, micro_batch_for
 from seatrial.core.shape import Shape
 from seatrial.core.spec import Precision
 from seatrial.launch.spec import Cluster
@@ -14,9 +15,30 @@ from seatrial.stages.train.ladder import rung_of, shape_of
 from seatrial.stages.train.spec import ModelSpec, TrainSpec
 
 
-def check_training(train: TrainSpec, layout: Layout, cluster: Cluster) -> None:
+def check_training(shape: Shape, train: TrainSpec, layout: Layout, cluster: Cluster) -> None:
+    check_layout(layout, shape, train.seq_len, precision_for(train, cluster))
     micro_batch_for(layout, train.global_batch, train.micro_batch)
-    check_precision(layout, precision_for(train, cluster))
+    cluster.nodes_for(layout.ranks, layout.tp)
+    if cluster.is_this_machine:
+        _check_room(shape, layout, cluster)
+
+
+def _check_room(shape: Shape, layout: Layout, cluster: Cluster) -> None:
+    """Refuses only what cannot fit in any layout, before it drives the machine out of memory."""
+    hardware = find_hardware(cluster.backend.name)
+    shared = load_backend(cluster.backend.name).capabilities.ranks_share_device
+    if not shared and layout.ranks > hardware.devices:
+        raise BadInput(
+            f"The layout has {layout.ranks} ranks, and this machine has {hardware.devices} "
+            "devices. Lower parallel.dp, or add nodes with launcher=torchrun."
+        )
+    # fp32 weights and two moments, plus gradients and working weights of 2 bytes or more each.
+    needed = shape.params * (4 if layout.offload and not shared else 16)
+    if needed > (room := hardware.memory_bytes * (1 if shared else layout.ranks)):
+        raise BadInput(
+            f"{shape.params:,} parameters need at least {needed / 2**30:,.0f} GiB to train, and "
+            f"there are {room / 2**30:,.0f}. Choose a smaller model, such as a _tiny one."
+        )
 
 
 def precision_for(train: TrainSpec, cluster: Cluster) -> Precision:
@@ -39,7 +61,6 @@ class Setup:
     seed: int
 
     def __post_init__(self) -> None:
-        check_training(self.train, self.layout, self.cluster)
         if (tokens := self.data.index.count("train")) <= self.train.seq_len:
             raise BadInput(
                 f"The training split has {tokens} tokens, too few for one sequence of "
@@ -47,16 +68,30 @@ class Setup:
             )
 
     def shape(self, hidden: int) -> Shape:
-        return shape_of(self.model, hidden, self.data.index.vocab)
+        return shape_of(self.model, hidden, self.data.index.vocab, self.train.seq_len)
 
     def rung(self, hidden: int) -> Shape:
-        return rung_of(self.model, hidden, self.data.index.vocab)
+        return rung_of(self.model, hidden, self.data.index.vocab, self.train.seq_len)
 
     def budget_tokens(self, shape: Shape) -> float:
         return self.train.budget_flops / shape.flops_per_token(self.train.seq_len)
 
+    def for_points(self) -> "Setup":
+        """Every layout trains the same model, so small ones take one that always fits them."""
+        dp = self.layout.dp if self.cluster.is_this_machine else 1
+        train = self.train.model_copy(update={"compile": False})
+        return replace(self, layout=Layout(dp=dp), train=train)
+
+    def compiles(self, shape: Shape, steps: int) -> bool:
+        if self.train.compile is not None:
+            return self.train.compile
+        flops = steps * self.train.tokens_per_step * shape.flops_per_token(self.train.seq_len)
+        repaid = load_backend(self.cluster.backend.name).capabilities.compile_repaid_flops
+        return self.layout.zero != 3 and flops / self.layout.ranks > repaid
+
     def job(self, name: str, shape: Shape, steps: int, lr: float) -> TrainJob:
         train = self.train
+        check_training(shape, train, self.layout, self.cluster)
         return TrainJob(
             name=name,
             tokens=self.data.tokens.absolute(),
@@ -71,4 +106,5 @@ class Setup:
             precision=precision_for(train, self.cluster),
             layout=self.layout,
             val_sequences=train.val_sequences,
+            compile=self.compiles(shape, steps),
         )

@@ -1,10 +1,13 @@
 from seatrial.core.schedule import OptimizerSpec
-from seatrial.core.spec import Count, CountOrZero, Positive, Precision, Spec
+from seatrial.core.shape import Architecture
+from seatrial.core.spec import Count, CountOrZero, Positive, Precision, Share, Spec
 
 
 class ModelSpec(Spec):
     """`hidden` is the one dial: each size that is left unset follows from it."""
 
+    architecture: Architecture = "llama"
+    """`llama`, or `pangu`: learned positions, LayerNorm, GELU, tied embeddings, a query layer."""
     hidden: Count | None = None
     """The model's width. Unset: the sweep chooses among `scaling.candidates`."""
     layers: Count | None = None
@@ -21,6 +24,16 @@ class ModelSpec(Spec):
     """Rows of the embedding. Unset: the tokenizer's size."""
     rope_base: Positive = 10_000.0
     """The base of RoPE's wavelengths."""
+    positions: Count | None = None
+    """How many positions `pangu` learns. Unset: `train.seq_len`."""
+    experts: CountOrZero = 0
+    """Experts a layer, each `model.ffn` wide. With 0 the model is dense."""
+    top_k: Count = 2
+    """The experts that each token is sent to."""
+    capacity: Positive | None = None
+    """In training, an expert takes this many times its even share of a sequence. Unset: all."""
+    aux_weight: Share = 0.01
+    """The weight of the loss that balances the experts' load."""
 
 
 class TrainSpec(Spec):
@@ -40,8 +53,10 @@ class TrainSpec(Spec):
     """The peak learning rate. Unset: the pilots choose."""
     precision: Precision | None = None
     """`fp32`, `bf16` or `fp16`. Unset: the backend's default."""
-    compile: bool = False
-    """Compile each block with `torch.compile`."""
+    compile: bool | None = None
+    """Compile each block with `torch.compile`. Unset: if the run is long enough to repay it."""
+    profile: bool = False
+    """Trace the last three steps, and split their time by what it was spent on."""
     val_sequences: Count = 128
     """The most sequences that a validation reads."""
     validations: Count = 8

@@ -9,7 +9,7 @@ from seatrial.core.jobs import Checkpointing, CheckpointSpec, Export, TrainJob
 from seatrial.core.results import Findings
 from seatrial.core.shape import Shape
 from seatrial.core.updates import Measured, Notice, Progress, Sink, ignore
-from seatrial.launch.local import run_jobs
+from seatrial.launch.attempt import run_jobs
 from seatrial.launch.spec import Cluster
 from seatrial.stages.train.ledger import Ledger
 from seatrial.stages.train.metrics import final_findings, live_metrics
@@ -22,7 +22,7 @@ def full_job(
     out, tokenizer = out.absolute(), setup.data.tokenizer
     extras = {
         "val_every": math.ceil(steps / setup.train.validations),
-        "compile": setup.train.compile,
+        "profile": out / "profile" if setup.train.profile else None,
         "measure_peak": True,
         "checkpointing": Checkpointing(folder=out / "checkpoints", **checkpoint.model_dump()),
         "export": Export(folder=out / "model", tokenizer=tokenizer and tokenizer.absolute()),
@@ -53,7 +53,7 @@ def train_model(job: TrainJob, cluster: Cluster, out: Path, sink: Sink = ignore)
         record(event)
     if ledger.status != "ok" or (job.export and not job.export.folder.exists()):
         sink(Progress("starting the workers", 0, 0))
-        run_jobs([job], job.layout.ranks, cluster, out, listen)
+        run_jobs([job], cluster, out, listen)
 
     if ledger.status == "diverged":
         raise Diverged(f"Training diverged: {_symptom(ledger)}. Lower train.lr from {job.lr:g}.")

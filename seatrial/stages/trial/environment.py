@@ -7,6 +7,7 @@ from importlib import metadata, resources
 from pathlib import Path
 
 from seatrial.backends.registry import find_hardware
+from seatrial.launch.spec import Cluster
 
 _PACKAGES = (
     "seatrial",
@@ -20,12 +21,13 @@ _PACKAGES = (
 )
 
 
-def describe_environment(backend: str) -> dict[str, str]:
-    hardware = find_hardware(backend)
+def describe_environment(cluster: Cluster) -> dict[str, str]:
+    """Of this machine. Remote workers name their own device once they run."""
+    here = cluster.is_this_machine
     return {
-        "backend": backend,
-        "device": hardware.name,
-        "devices": str(hardware.devices),
+        "backend": cluster.backend.name,
+        "launcher": cluster.launcher.name,
+        "device": find_hardware(cluster.backend.name).name if here else "remote nodes",
         "platform": platform.platform(),
         "python": platform.python_version(),
         **{package: metadata.version(package) for package in _PACKAGES},

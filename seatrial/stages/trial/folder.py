@@ -17,10 +17,11 @@ from seatrial.stages.trial.preflight import inputs_hash
 from seatrial.stages.trial.spec import Request
 
 _CLAIM_FILE = "run.json"
-_OUR_FOLDERS = ("data", "scaling", "pilot", "train", "eval")
+_OUR_FOLDERS = ("data", "scaling", "pilot", "train", "speedup", "eval")
 _OUR_FILES = (RESULT_FILE, "config.yaml", "report.html")
-# These change neither what is trained nor how fast a step is, so a resumed run may alter them.
-_FREE_KEYS = ("home", "out", "ui.", "checkpoint.", "launcher.", "report.", "eval.batch_tokens")
+# Neither kind changes what is trained, so a resumed run may alter them.
+_FREE_KEYS = ("home", "out", "ui.", "checkpoint.", "report.", "eval.batch_tokens")
+_SPEED_KEYS = ("parallel.", "launcher.", "train.micro_batch", "train.compile")
 
 
 class Claim(Record):
@@ -38,7 +39,9 @@ def finished_result(request: Request) -> Result | None:
     with _locked(request):
         if _resumable(request, _claim_for(request)) and (request.out / RESULT_FILE).exists():
             result = Result.read(request.out)
-            return result if result.status in ("ok", "diverged") else None
+            if result.status in ("ok", "diverged"):
+                _refuse_another_layout(request)
+                return result
     return None
 
 
@@ -71,6 +74,14 @@ def _locked(request: Request) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _refuse_another_layout(request: Request) -> None:
+    """An ended run's speed must not be shown as that of a layout which never ran."""
+    earlier = Claim.model_validate_json((request.out / _CLAIM_FILE).read_bytes())
+    speed = {k: v for k, v in request.spec.settings.items() if k.startswith(_SPEED_KEYS)}
+    if difference := _changed(earlier.settings, speed):
+        raise BadInput(f"out={request.out} holds another run: {difference}. Choose another out.")
 
 
 def _claim_for(request: Request) -> Claim:
@@ -108,9 +119,14 @@ def _resumable(request: Request, claim: Claim) -> Claim | None:
 def _difference(earlier: Claim, claim: Claim) -> str | None:
     if earlier.command != claim.command:
         return f"it was `seatrial {earlier.command}`"
-    for key, value in earlier.settings.items():
-        if claim.settings.get(key, value) != value:
-            return f"it had {key}={value}, not {claim.settings[key]}"
+    recipe = {k: v for k, v in claim.settings.items() if not k.startswith(_SPEED_KEYS)}
+    if difference := _changed(earlier.settings, recipe):
+        return difference
     if earlier.inputs_hash != claim.inputs_hash:
         return "its input files have changed since"
     return None
+
+
+def _changed(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    changes = (key for key, value in now.items() if before.get(key, value) != value)
+    return next((f"it had {key}={before[key]}, not {now[key]}" for key in changes), None)

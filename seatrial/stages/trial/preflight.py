@@ -1,25 +1,32 @@
 """Refuses bad input before any server starts or any work is done."""
 
-from seatrial.backends.registry import find_hardware
+from seatrial.backends.registry import find_hardware, load_backend
 from seatrial.core.errors import BadInput
 from seatrial.core.files import check_writable, sha256_of
+from seatrial.core.shape import Shape
 from seatrial.core.store import key_of
+from seatrial.launch.slurm import check_slurm
 from seatrial.stages.data.documents import find_corpus
 from seatrial.stages.data.stage import check_data, corpus_hash
 from seatrial.stages.data.tokenizer import load_tokenizer
 from seatrial.stages.evaluate.models import find_model
 from seatrial.stages.evaluate.stage import exam_hash, load_exam
 from seatrial.stages.scaling.stage import check_scaling
+from seatrial.stages.speedup.stage import variants
 from seatrial.stages.train.ladder import shape_of
 from seatrial.stages.train.setup import check_training
-from seatrial.stages.trial.spec import Request
+from seatrial.stages.trial.spec import Request, TrialSpec
 
 
 def check_request(request: Request) -> None:
     spec, stages = request.spec, request.stages
     if not stages:
         raise BadInput("Every stage is switched off. Switch one on.")
-    find_hardware(spec.backend.name)
+    load_backend(spec.backend.name)
+    if spec.cluster.is_this_machine:
+        find_hardware(spec.backend.name)
+    elif spec.launcher.name == "slurm":
+        check_slurm()
     for key, folder in {"home": spec.home, "out": request.out}.items():
         check_writable(folder, key)
         if spec.data.path and folder.resolve().is_relative_to(spec.data.path.resolve()):
@@ -28,10 +35,7 @@ def check_request(request: Request) -> None:
                 f"documents. Set {key} to a folder outside it."
             )
     if request.trains:
-        check_training(spec.train, spec.parallel, spec.cluster)
-        vocab = load_tokenizer(spec.data.tokenizer).size if spec.data.tokenizer else spec.data.vocab
-        for hidden in [spec.model.hidden] if spec.model.hidden else spec.scaling.candidates:
-            shape_of(spec.model, hidden, vocab)
+        _check_layouts(request)
     if "scaling" in stages:
         check_scaling(spec.scaling, spec.train)
     if "data" in stages:
@@ -53,6 +57,23 @@ def inputs_hash(request: Request) -> str:
     if "eval" in request.stages and spec.eval.model:
         parts += map(sha256_of, sorted(find_model(spec.eval.model).glob("*.safetensors")))
     return key_of(parts)
+
+
+def _check_layouts(request: Request) -> None:
+    """For every size that the sweep might choose."""
+    spec = request.spec
+    runs = [(spec.train, spec.parallel)]
+    if "speedup" in request.stages:
+        runs = [run[1:] for run in variants(spec.speedup, spec.train, spec.parallel)]
+    for shape in possible_shapes(spec):
+        for train, layout in runs:
+            check_training(shape, train, layout, spec.cluster)
+
+
+def possible_shapes(spec: TrialSpec) -> list[Shape]:
+    vocab = load_tokenizer(spec.data.tokenizer).size if spec.data.tokenizer else spec.data.vocab
+    widths = [spec.model.hidden] if spec.model.hidden else spec.scaling.candidates
+    return [shape_of(spec.model, hidden, vocab, spec.train.seq_len) for hidden in widths]
 
 
 def _check_eval(request: Request) -> None:

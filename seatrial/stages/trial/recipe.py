@@ -81,7 +81,7 @@ def decide(
 
 
 def freeze(recipe: Recipe, file: Path) -> Recipe:
-    """The first recipe stands. A sweep that had to be trained again might choose another."""
+    """The first recipe stands, but for its layout. A repeated sweep might choose another."""
     if not file.exists():
         write_atomically(file, recipe.model_dump_json(indent=1))
         return recipe
@@ -91,7 +91,11 @@ def freeze(recipe: Recipe, file: Path) -> Recipe:
             "This run began on other tokens than this installation makes of the same files. "
             "Resume it with the versions in its result.json, or choose another out."
         )
-    return first
+    return first.model_copy(update={"choices": first.choices | _layout_choices(recipe)})
+
+
+def _layout_choices(recipe: Recipe) -> dict[str, Choice]:
+    return {key: choice for key, choice in recipe.choices.items() if key.startswith("parallel.")}
 
 
 def hindsight(recipe: Recipe, trained: Findings) -> Findings:

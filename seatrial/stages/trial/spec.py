@@ -17,10 +17,11 @@ from seatrial.stages.data.stage import PreparedData
 from seatrial.stages.evaluate.spec import EvalSpec
 from seatrial.stages.pilot.spec import PilotSpec
 from seatrial.stages.scaling.spec import ScalingSpec
+from seatrial.stages.speedup.spec import SpeedupSpec
 from seatrial.stages.train.setup import Setup
 from seatrial.stages.train.spec import ModelSpec, TrainSpec
 
-Stage = Literal["data", "scaling", "pilot", "train", "eval"]
+Stage = Literal["data", "scaling", "pilot", "train", "speedup", "eval"]
 
 
 class ReportSpec(Spec):
@@ -55,6 +56,7 @@ class TrialSpec(Spec):
     train: TrainSpec = TrainSpec()
     parallel: Layout = Layout()
     checkpoint: CheckpointSpec = CheckpointSpec()
+    speedup: SpeedupSpec = SpeedupSpec()
     eval: EvalSpec = EvalSpec()
     report: ReportSpec = ReportSpec()
     ui: UiSpec = UiSpec()
@@ -111,7 +113,7 @@ class Request(Spec):
 
     @property
     def trains(self) -> bool:
-        return bool({"scaling", "pilot", "train"} & set(self.stages))
+        return bool({"scaling", "pilot", "train", "speedup"} & set(self.stages))
 
     def user_set(self, key: str) -> bool:
         """Whether the user typed the key, or chose the group that holds it."""

@@ -52,6 +52,14 @@ def test_throughput_is_the_median_after_warm_up(tokens, tmp_path):
     assert [metrics[f"train/tokens_per_s{end}"] for end in ("_p25", "", "_p75")] == [16, 32, 64]
 
 
+def test_throughput_is_the_last_layouts_and_leaves_out_profiled_steps():
+    ledger = run_of([1] * 9, peak=1e12)
+    ledger.add(Ready(step=9, layout="dp=2"))
+    for number in range(10, 16):
+        ledger.add(step(number, 0, seconds=number).model_copy(update={"profiled": number == 15}))
+    assert ledger.warm_step_seconds == [13, 14]
+
+
 def test_156_model_tflops_on_an_a100_is_an_mfu_of_a_half(tokens):
     job = tiny_job(tokens)
     assert mfu(job, 156e12 / job.shape.flops_per_token(16), 312e12) == pytest.approx(0.5)

@@ -26,6 +26,12 @@ def test_the_same_command_resumes_and_may_checkpoint_at_another_pace(ask):
     assert finished_result(ask()).status == "ok"
 
 
+def test_another_layout_resumes_a_run_but_is_not_credited_with_an_ended_ones_speed(ask):
+    assert begin(ask(), "interrupted") == begin(ask("parallel.dp=2"), "ok")
+    with pytest.raises(BadInput, match=r"it had parallel\.dp=2, not 4"):
+        finished_result(ask("parallel.dp=4"))
+
+
 def test_another_runs_work_is_never_overwritten(ask, tmp_path):
     begin(ask(), "interrupted")
     write_files(tmp_path / "out", {"train/checkpoints/step-00000001/x": ""})

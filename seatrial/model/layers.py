@@ -1,0 +1,95 @@
+"""The modules that hold weights, each with its tensor rank's shard of them.
+
+A weight is used only inside its own module's `forward`, because ZeRO-3 gathers it only there.
+Weights are made empty: `weights.py` has their initial values.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seatrial.core.shape import Shape
+from seatrial.model.collectives import summed, with_summed_gradient
+from seatrial.model.loss import projected_cross_entropy
+from seatrial.model.split import Axis, Shard
+
+
+class Sharded(nn.Module):
+    def __init__(self, axis: Axis, **shards: Shard) -> None:
+        super().__init__()
+        self.axis = axis
+        self.shards = shards
+        """By parameter. One that is not here is whole on every tensor rank."""
+
+
+class ColumnLinear(Sharded):
+    """Gives this rank's share of each section of the outputs."""
+
+    def __init__(self, inputs: int, sections: Sequence[int], axis: Axis, bias: bool) -> None:
+        shard = Shard.of(0, sections, axis)
+        super().__init__(axis, weight=shard, bias=shard)
+        self.weight = _empty(shard.size, inputs)
+        self.bias = _empty(shard.size) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class RowLinear(Sharded):
+    """Takes this rank's share of the inputs, and gives a partial output for the ranks to sum."""
+
+    def __init__(self, inputs: int, outputs: int, axis: Axis, bias: bool) -> None:
+        shard = Shard.of(1, [inputs], axis)
+        super().__init__(axis, weight=shard)
+        self.weight = _empty(outputs, shard.size)
+        self.bias = _empty(outputs) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return F.linear(x, self.weight)
+        return F.linear(x, self.weight, with_summed_gradient(self.bias, self.axis) / self.axis.size)
+
+
+class PositionTable(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.weight = _empty(shape.positions, shape.hidden)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return F.embedding(positions, self.weight)
+
+
+class _VocabularyRows(Sharded):
+    def __init__(self, shape: Shape, axis: Axis) -> None:
+        super().__init__(axis, weight=Shard.of(0, [shape.vocab], axis))
+        self.rows = axis.share(shape.vocab)
+        self.weight = _empty(len(self.rows), shape.hidden)
+
+
+class Embedding(_VocabularyRows):
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.axis.size == 1:
+            return F.embedding(tokens, self.weight)
+        local = tokens - self.rows.start
+        mine = (local >= 0) & (local < len(self.rows))
+        return summed(F.embedding(local * mine, self.weight) * mine[..., None], self.axis)
+
+
+class Head(_VocabularyRows):
+    def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The mean loss on `targets`, or without them, the logits of this rank's rows."""
+        x = with_summed_gradient(x, self.axis)
+        if targets is None:
+            return F.linear(x, self.weight)
+        local = targets.flatten() - self.rows.start
+        return projected_cross_entropy(x.flatten(0, 1), self.weight, local, self.axis)
+
+
+def norm_for(shape: Shape) -> nn.Module:
+    return (nn.LayerNorm if shape.is_pangu else nn.RMSNorm)(shape.hidden, shape.norm_eps)
+
+
+def _empty(*size: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(size))

@@ -1,0 +1,1 @@
+"""How throughput grows with the number of devices."""

@@ -1,0 +1,132 @@
+"""An engine's weights and Adam moments as whole, named fp32 tensors, however they are split.
+
+DeepSpeed's own checkpoints are pickles, tied to one layout, so we go around them. Every rank
+must make the same calls in the same order, since reading a split tensor is a collective.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seatrial.core.spec import Record
+from seatrial.model.collectives import summed
+from seatrial.model.decoder import Held
+from seatrial.model.weights import initial_weight
+from seatrial.worker.engine.engine import Engine
+from seatrial.worker.engine.library import import_deepspeed
+
+Part = Literal["weight", "exp_avg", "exp_avg_sq"]
+PARTS: tuple[Part, ...] = ("weight", "exp_avg", "exp_avg_sq")
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class Counters(Record):
+    adam_steps: int
+    """Fewer than the run's steps where fp16 skipped some."""
+    loss_scaler: dict[str, int | float]
+
+
+def share_of(engine: Engine, parts: Sequence[Part]) -> Iterator[tuple[str, Tensor]]:
+    """The ranks that hold a tensor take turns to yield it, so that one rank yields each."""
+    mesh, tensor = engine.mesh, engine.mesh.split.tensor
+    for turn, held in enumerate(held for held in engine.held if not held.is_copy):
+        replicas = mesh.expert_data if held.is_expert else mesh.data
+        is_mine = (
+            turn % (replicas.size * tensor.size) == replicas.index * tensor.size + tensor.index
+        )
+        for part in parts:
+            whole = _read(engine, held.parameter, part).detach().to(engine.rank.device)
+            if held.shard:
+                whole = summed(held.shard.spread(whole), tensor)
+            if is_mine:
+                yield f"{part}/{held.name}", whole.cpu()
+
+
+def counters_of(engine: Engine) -> Counters:
+    scaler = _dynamic_scaler(engine)
+    return Counters(
+        adam_steps=max(int(state["step"]) for state in engine.adam.state.values()),
+        loss_scaler={name: getattr(scaler, name) for name in _SCALER_FIELDS} if scaler else {},
+    )
+
+
+def initialise(engine: Engine) -> None:
+    def draw(held: Held, _: Part) -> Tensor:
+        size = getattr(held.parameter, "ds_shape", held.parameter.shape)
+        whole = held.shard.whole_size(size) if held.shard else size
+        return initial_weight(held.name, whole, engine.job.shape, engine.job.seed)
+
+    _start_adam(engine, steps=0)
+    _load(engine, ["weight"], draw)
+
+
+def restore(engine: Engine, counters: Counters, read: Callable[[str], Tensor]) -> None:
+    _start_adam(engine, counters.adam_steps)
+    _load(engine, PARTS, lambda held, part: read(f"{part}/{held.name}"))
+    if scaler := _dynamic_scaler(engine):
+        vars(scaler).update(counters.loss_scaler)
+
+
+@torch.no_grad()
+def _load(engine: Engine, parts: Sequence[Part], whole: Callable[[Held, Part], Tensor]) -> None:
+    """One tensor at a time, so that a rank never holds more than its share and one."""
+    for held in engine.held:
+        for part in parts:
+            value = whole(held, part)
+            _write(engine, held.parameter, part, held.shard.take(value) if held.shard else value)
+    optimizer = engine.deepspeed.optimizer
+    # The model's own weights are copies of the fp32 ones that were just set.
+    if engine.zero == 3:
+        for group in range(len(optimizer.fp16_groups)):
+            optimizer._reassign_or_swap_out_partitioned_parameters(group)
+        optimizer._partition_all_parameters()
+    elif engine.zero:
+        optimizer.update_lp_params()
+
+
+def _read(engine: Engine, weight: Any, part: Part) -> Tensor:
+    if engine.zero == 0:
+        return weight if part == "weight" else engine.adam.state[weight][part]
+    utils = import_deepspeed().utils
+    if part == "weight":
+        return utils.safe_get_full_fp32_param(weight)
+    return utils.safe_get_full_optimizer_state(weight, part)
+
+
+def _write(engine: Engine, weight: Any, part: Part, value: Tensor) -> None:
+    moment = None if part == "weight" else part
+    if engine.zero == 0:
+        _read(engine, weight, part).copy_(value)
+    elif engine.zero < 3:
+        weight.set_full_hp_param(value, moment)
+    else:
+        # `safe_set_full_*` fails on a tensor whose size the ranks do not divide.
+        size = weight.ds_tensor.numel()
+        mine = value.flatten()[engine.mesh.data.index * size :][:size]
+        padded = F.pad(mine, (0, size - len(mine)))
+        engine.deepspeed.optimizer.set_local_hp_param(padded, weight, moment)
+
+
+def _start_adam(engine: Engine, steps: int) -> None:
+    """Adam would make its state on its first step, and ZeRO would link to it only then."""
+    optimizer = engine.deepspeed.optimizer
+    if engine.zero == 3:
+        owned = optimizer.fp32_partitioned_groups_flat
+    else:
+        owned = [weight for group in engine.adam.param_groups for weight in group["params"]]
+    for weight in owned:
+        engine.adam.state[weight] = {
+            "step": torch.tensor(float(steps), device=weight.device),
+            "exp_avg": torch.zeros_like(weight),
+            "exp_avg_sq": torch.zeros_like(weight),
+        }
+    if engine.zero in (1, 2):
+        optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def _dynamic_scaler(engine: Engine) -> Any:
+    scaler = getattr(engine.deepspeed.optimizer, "loss_scaler", None)
+    return scaler if scaler is not None and scaler.dynamic else None

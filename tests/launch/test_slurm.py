@@ -1,0 +1,59 @@
+import signal
+
+import pytest
+
+from rig.cli import wait_for
+from rig.hosts import ledger_in, start_driver
+from rig.layouts import job_named, worst_errors
+from rig.oracle import train_plainly
+from rig.slurm import ask, one_node_slurm
+from seatrial.core.jobs import Checkpointing
+from seatrial.launch.spec import LauncherSpec
+
+pytestmark = pytest.mark.slow
+
+SLURM = LauncherSpec(name="slurm")
+
+
+@pytest.fixture(scope="module")
+def inside(tmp_path_factory):
+    with one_node_slurm(tmp_path_factory.mktemp("slurm")) as inside:
+        yield inside
+
+
+def test_a_slurm_job_trains_what_plain_torch_does(inside, tokens, tmp_path):
+    job = job_named("dense dp=2 zero=2", tokens, tmp_path)
+    driver = start_driver(job, SLURM, tmp_path / "运行", inside)
+    assert driver.communicate(timeout=300)[1] == ""
+    assert (
+        max(worst_errors(ledger_in(tmp_path / "运行"), train_plainly(job, tmp_path / "plain")))
+        < 1e-4
+    )
+    assert ask(inside, "squeue", "--states=all", "--format=%T") == ["COMPLETED"]
+
+
+def test_a_killed_drivers_job_gives_way_and_ctrl_c_saves_and_empties_the_queue(
+    inside, tokens, tmp_path
+):
+    saving = Checkpointing(folder=tmp_path / "saved", every=0)
+    job = job_named("dense", tokens, tmp_path, steps=10**6, checkpointing=saving)
+    for attempt, sent in enumerate((signal.SIGKILL, signal.SIGINT), 1):
+        events = tmp_path / f"attempts/{attempt}/rank0.jsonl"
+        driver = start_driver(job, SLURM, tmp_path, inside)
+        try:
+            wait_for(lambda: events.exists() and '"event":"step"' in events.read_text())  # noqa: B023
+            assert len(ask(inside, "squeue", "--format=%i")) == 1
+        finally:
+            driver.send_signal(sent)
+            driver.communicate(timeout=120)
+    assert ask(inside, "squeue", "--format=%i") == []
+    assert ledger_in(tmp_path).status == "interrupted"
+    assert list(saving.folder.glob("step-*"))
+
+
+def test_slurms_refusal_is_passed_on(inside, tokens, tmp_path):
+    launcher = LauncherSpec(name="slurm", partition="nowhere")
+    driver = start_driver(job_named("dense", tokens, tmp_path), launcher, tmp_path, inside)
+    last_line = driver.communicate(timeout=60)[1].splitlines()[-1]
+    assert "BadInput: Slurm refused the job" in last_line
+    assert "nowhere" in last_line

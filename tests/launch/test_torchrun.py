@@ -1,0 +1,80 @@
+import signal
+
+import psutil
+import pytest
+
+from rig.cli import alive, wait_for
+from rig.hosts import ledger_in, processes_in, start_driver, two_hosts, write_shell
+from rig.jobs import run
+from rig.layouts import job_named, worst_errors
+from rig.oracle import train_plainly
+from seatrial.core.errors import RunFailed
+from seatrial.core.jobs import Checkpointing
+from seatrial.launch.spec import Cluster, LauncherSpec
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with two_hosts() as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def launcher(hosts, tmp_path):
+    return LauncherSpec(
+        name="torchrun", hosts=list(hosts), shell=write_shell(tmp_path / "ssh", hosts)
+    )
+
+
+def anything_runs_on(hosts):
+    return any(map(processes_in, hosts.values()))
+
+
+def test_two_hosts_train_what_plain_torch_does(hosts, launcher, tokens, tmp_path):
+    folder = tmp_path / "运行 it's"
+    job = job_named("dense pp=2 tp=2", tokens, folder)
+    ledgers = run([job], folder, Cluster(launcher=launcher))
+    assert (ledgers[""].joined.nodes, ledgers[""].joined.ranks) == (2, 4)
+    assert max(worst_errors(ledgers[job.name], train_plainly(job, tmp_path / "plain"))) < 1e-4
+    assert not anything_runs_on(hosts)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_the_driver_ends_every_host_after_a_checkpoint_if_it_can(
+    hosts, launcher, tokens, tmp_path, sent
+):
+    saving = Checkpointing(folder=tmp_path / "saved", every=0)
+    job = job_named("dense dp=2", tokens, tmp_path, steps=10**6, checkpointing=saving)
+    driver = start_driver(job, launcher, tmp_path)
+    try:
+        wait_for(lambda: ledger_in(tmp_path).steps or driver.poll() is not None)
+        assert all(map(processes_in, hosts.values()))
+    finally:
+        driver.send_signal(sent)
+        driver.communicate(timeout=60)
+    wait_for(lambda: not anything_runs_on(hosts), seconds=10)
+    assert len(list(saving.folder.glob("step-*"))) == (sent == signal.SIGINT)
+
+
+def test_an_unreachable_host_is_named_and_the_other_does_not_wait(
+    hosts, launcher, tokens, tmp_path
+):
+    lost = launcher.model_copy(update={"hosts": ("192.0.2.1", "nowhere")})
+    with pytest.raises(RunFailed, match=r"torchrun on nowhere exited with 255\. no route to host"):
+        run([job_named("dense dp=2", tokens, tmp_path)], tmp_path, Cluster(launcher=lost))
+    wait_for(lambda: not anything_runs_on(hosts), seconds=10)
+
+
+def test_on_one_machine_torchrun_keeps_to_loopback(tokens, tmp_path):
+    job = job_named("dense dp=2", tokens, tmp_path, steps=10**6)
+    driver = start_driver(job, LauncherSpec(name="torchrun"), tmp_path)
+    try:
+        wait_for(lambda: ledger_in(tmp_path).steps or driver.poll() is not None)
+        children = psutil.Process(driver.pid).children(recursive=True)
+        assert {c.laddr.ip for child in children for c in child.net_connections()} == {"127.0.0.1"}
+    finally:
+        driver.send_signal(signal.SIGINT)
+        driver.communicate(timeout=60)
+    wait_for(lambda: not alive(children), seconds=10)

@@ -1,0 +1,92 @@
+"""Test hosts in network namespaces of their own, which reach each other and nothing else."""
+
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from rig.cli import environment
+from seatrial.core.events import history
+from seatrial.stages.train.ledger import Ledger
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+@contextmanager
+def namespace():
+    name = f"seatrial-{secrets.token_hex(3)}"
+    if (
+        not shutil.which("ip")
+        or subprocess.run(["ip", "netns", "add", name], capture_output=True).returncode
+    ):
+        pytest.skip("network namespaces need root and iproute2")
+    try:
+        ip("-n", name, "link", "set", "lo", "up")
+        yield name
+    finally:
+        for pid in processes_in(name):  # only this test has started anything there
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        ip("netns", "delete", name)
+
+
+def processes_in(name):
+    return [int(pid) for pid in ip("netns", "pids", name).split()]
+
+
+@contextmanager
+def two_hosts():
+    """Each host's address, and its namespace."""
+    with namespace() as first, namespace() as second:
+        hosts = {"192.0.2.1": first, "192.0.2.2": second}
+        ip("-n", first, "link", "add", "wire", "type", "veth", "peer", "wire", "netns", second)
+        for address, name in hosts.items():
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
+            ip("-n", name, "link", "set", "wire", "up")
+        yield hosts
+
+
+def write_shell(path, hosts):
+    """Stands in for ssh: it takes a host and a line, and passes on no variables."""
+    cases = "".join(f"{address}) space={name};;\n" for address, name in hosts.items())
+    path.write_text(
+        f'#!/bin/sh\ncase "$1" in\n{cases}*) echo "no route to host $1"; exit 255;;\nesac\n'
+        'ip netns exec "$space" env -i PATH="$PATH" PYTHONPATH="$PYTHONPATH" sh -c "$2"\n'
+    )
+    path.chmod(0o755)
+    return str(path)
+
+
+_DRIVER = """
+import sys
+from pathlib import Path
+from seatrial.core.jobs import TrainJob
+from seatrial.launch.attempt import run_jobs
+from seatrial.launch.spec import Cluster, LauncherSpec
+job, launcher, folder = sys.argv[1:]
+cluster = Cluster(launcher=LauncherSpec.model_validate_json(launcher))
+run_jobs([TrainJob.model_validate_json(job)], cluster, Path(folder), lambda event: None)
+"""
+
+
+def start_driver(job, launcher, folder, prefix=(), **variables):
+    """Launches a job from a process of its own, which a test can interrupt or kill."""
+    arguments = [job.model_dump_json(), launcher.model_dump_json(), folder]
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-P", "-c", _DRIVER, *arguments],
+        env=environment(**variables),
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def ledger_in(folder: Path):
+    return Ledger(history(folder))

@@ -1,0 +1,41 @@
+"""What makes a run faster, or explains its speed, must not change what it trains."""
+
+import pytest
+
+from rig.jobs import run
+from rig.layouts import job_named, worst_errors
+from rig.oracle import train_plainly
+from seatrial.core.events import Warned, history
+from seatrial.stages.train.metrics import final_findings
+
+pytestmark = pytest.mark.slow
+
+
+def test_compiled_blocks_train_what_plain_torch_does(tokens, tmp_path):
+    job = job_named("dense compile=true", tokens, tmp_path)
+    ledger = run([job], tmp_path)[job.name]
+    assert ledger.ready.compiled
+    assert max(worst_errors(ledger, train_plainly(job, tmp_path / "plain"))) < 1e-4
+
+
+def test_without_a_compiler_the_run_is_eager_and_says_so(tokens, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    job = job_named("dense compile=true", tokens, tmp_path)
+    ledger = run([job], tmp_path)[job.name]
+    assert (ledger.status, ledger.ready.compiled) == ("ok", False)
+    assert ["eager" in e.message for e in history(tmp_path) if isinstance(e, Warned)] == [True]
+
+
+def test_a_profile_splits_each_layouts_step_and_the_parts_make_up_the_step(tokens, tmp_path):
+    cases = ["dense dp=2", "dense pp=2", "dense tp=2"]
+    jobs = [job_named(c, tokens, tmp_path, steps=6, profile=tmp_path / f"{c} trace") for c in cases]
+    ledgers = run(jobs, tmp_path)
+    for job in jobs:
+        metrics = final_findings(job, ledgers[job.name], tmp_path).metrics
+        parts = [seconds for name, seconds in metrics.items() if name.startswith("profile/")]
+        profiled = [step.seconds for step in ledgers[job.name].steps if step.profiled]
+        assert len(parts) == 4
+        assert min(parts) > 0
+        assert sum(parts) == pytest.approx(sum(profiled) / 3, rel=0.2)
+        assert len(list(job.profile.iterdir())) == 2 * 3
