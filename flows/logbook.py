@@ -34,6 +34,8 @@ class Logbook:
 
     def open(self) -> None:
         request = self.request
+        if request.why_no_exam:
+            self.sink(Notice(request.why_no_exam))
         self._result.write(request.out)
         self._tracker.open(
             " ".join(request.varied) or f"{self.spec.preset_name} {request.out.name}"

@@ -46,14 +46,21 @@ def prefect_server(home: Path, meanwhile: Callable[[], object]) -> Iterator[None
                 start_tethered(tethered("uvicorn", *arguments), _TEMPORARY | os.environ, log)
             )
             url = os.environ["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
-            for name in ("no_proxy", "NO_PROXY"):
-                os.environ[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))
+            _keep_loopback_from_proxies()
             meanwhile()
             wait_until_healthy(servers[0], f"{url}/health", "Prefect", log)
         yield
     finally:
         os.environ.pop("PREFECT_API_URL", None)
         stop_tethered(servers, grace_seconds=10)
+
+
+def _keep_loopback_from_proxies() -> None:
+    """Both spellings get the user's list, or the one that we made would hide theirs."""
+    theirs = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if theirs != "*":
+        hosts = f"{theirs},127.0.0.1" if theirs else "127.0.0.1"
+        os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
 
 
 def _check_users_server() -> None:

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import shlex
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -76,7 +75,7 @@ def _run(request: Request) -> int:
             say(f"seatrial: {type(error).__name__}: {error}\nSee {request.out / LOG_FILE}.")
             status = RunFailed.exit_status
         except KeyboardInterrupt:
-            say(f"To carry on: {_resume_command(request)}")
+            say(f"To carry on: {request.resume_command}")
             raise
         finally:
             try:
@@ -86,8 +85,3 @@ def _run(request: Request) -> int:
     if status != 2 and (request.out / RESULT_FILE).exists():
         print_summary(Result.read(request.out), request.out)
     return status
-
-
-def _resume_command(request: Request) -> str:
-    kept = [override for override in request.overrides if not override.startswith("out=")]
-    return shlex.join(["seatrial", request.command, *kept, f"out={request.out}"])

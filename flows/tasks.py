@@ -15,6 +15,7 @@ from seatrial.stages.scaling.stage import run_sweep
 from seatrial.stages.speedup.stage import measure_speedup
 from seatrial.stages.train.setup import Setup
 from seatrial.stages.train.stage import findings_so_far, full_job, train_model
+from seatrial.stages.trial.folder import RECIPE_FILE
 from seatrial.stages.trial.recipe import Recipe, decide, freeze, full_shape, hindsight
 
 # Prefect's cache keys miss changed code and changed files. The store does the caching.
@@ -51,7 +52,7 @@ def pilot(log: Logbook, setup: Setup, law: Law | None) -> Pilots:
 def forecast(log: Logbook, setup: Setup, law: Law | None, pilots: Pilots | None) -> Recipe:
     recipe = decide(log.request, setup, law, pilots, log.sink)
     if "train" in log.request.stages:
-        recipe = freeze(recipe, log.request.out / "train" / "recipe.json")
+        recipe = freeze(recipe, log.request.out / RECIPE_FILE)
     if "speedup" not in log.request.stages:  # its runs have lengths and layouts of their own
         log.record_choices(recipe.choices)
     log.record(recipe.forecast)

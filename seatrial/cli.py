@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import suppress
 
 from seatrial.core.errors import SeatrialError
 
@@ -40,7 +40,7 @@ NO_TELEMETRY = {
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds as Ctrl-C does."""
+    """SIGTERM or SIGHUP, which unwinds as Ctrl-C does. Its argument is the signal."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,6 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, value in NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
     signal.signal(signal.SIGTERM, _terminate)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # under nohup it stays ignored
+        signal.signal(signal.SIGHUP, _terminate)
     try:
         return arguments.handler(arguments)
     except SeatrialError as error:
@@ -57,12 +59,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"seatrial: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interruption:
-        print("seatrial: interrupted.", file=sys.stderr)
-        return 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
+        with suppress(OSError):  # the terminal may be gone
+            print("seatrial: interrupted.", file=sys.stderr)
+        return 128 + (
+            interruption.args[0] if isinstance(interruption, _Terminated) else signal.SIGINT
+        )
 
 
-def _terminate(*_: object) -> None:
-    raise _Terminated
+def _terminate(number: int, _: object) -> None:
+    raise _Terminated(number)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -113,10 +118,11 @@ def _trial(arguments: argparse.Namespace) -> int:
 
 def _report(arguments: argparse.Namespace) -> int:
     from seatrial.core.results import Result
+    from seatrial.core.spec import users_path
     from seatrial.report.page import write_page
     from seatrial.report.summary import print_summary
 
-    folder = Path(arguments.folder).expanduser().absolute()
+    folder = users_path(arguments.folder)
     result = Result.read(folder)
     write_page(result, folder)
     print_summary(result, folder)

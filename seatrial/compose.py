@@ -3,6 +3,7 @@
 import math
 import re
 import secrets
+import shlex
 from collections.abc import Sequence
 from datetime import datetime
 from importlib import resources
@@ -54,6 +55,8 @@ def requests_for(
 
     fresh = f"{datetime.now():%Y%m%d-%H%M%S}-{command}-{secrets.token_hex(2)}"
     outs = [spec.out or spec.home / "runs" / fresh for spec, _, _ in jobs]
+    fixed_out = [] if jobs[0][0].out else [f"out={outs[0]}"]
+    again = shlex.join(["seatrial", command, *["-m"] * multirun, *overrides, *fixed_out])
     if multirun and (len(outs) == 1 or len(set(outs)) < len(outs)):
         outs = [out / str(number) for number, out in enumerate(outs)]
     return [
@@ -63,6 +66,7 @@ def requests_for(
                 "spec": spec.model_copy(update={"out": out}),
                 "overrides": chosen,
                 "varied": varied,
+                "resume_command": again,
             }
         )
         for (spec, chosen, varied), out in zip(jobs, outs, strict=True)

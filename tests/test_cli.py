@@ -15,9 +15,10 @@ def workplace(tmp_path, monkeypatch):
     write_corpus(tmp_path / "corpus")
     write_files(tmp_path, {"blank/a/x.txt": " \n", "pictures/a/x.png": "x", "file": "x"})
     (tmp_path / "empty").mkdir()
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     yield
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,7 @@ def workplace(tmp_path, monkeypatch):
         ("run -m train.lr=1e-3,-1", "train.lr=-1 is not valid"),
         ("run seed=range(100000000000) -m", "more than 1000 jobs"),
         ("run data.path=没有", "没有 does not exist"),
+        ("run data.path=~nobody-here/x", "does not exist"),
         ("run data.path=empty", "holds no documents"),
         ("run data.path=blank", "holds no text"),
         ("run data.path=pictures", "such as a/x.png"),
@@ -52,7 +54,8 @@ def workplace(tmp_path, monkeypatch):
         ("run train.precision=bf16 parallel.zero=0", "Set parallel.zero=1"),
         (
             "run parallel.pp=2 parallel.zero=3",
-            "parallel.pp=2 cannot be combined with parallel.zero=3: DeepSpeed pipelines support ZeRO 0 and 1. Set parallel.zero=1.",
+            "parallel.pp=2 cannot be combined with parallel.zero=3: DeepSpeed pipelines support "
+            "ZeRO 0 and 1. Set parallel.zero=1.",
         ),
         ("run model=moe_tiny parallel.zero=3", "Set parallel.zero=2"),
         ("run model=moe_tiny parallel.ep=3", "Set parallel.ep=2"),
@@ -77,7 +80,7 @@ def workplace(tmp_path, monkeypatch):
         ("run model.heads=4 model.kv_heads=3", "does not divide model.heads=4"),
         ("run model.vocab=100", "smaller than the data's vocabulary"),
         ("run scaling.widths=[32]", "one model size"),
-        ("run data=random", "cannot sit an exam"),
+        ("run data=random eval=demo", "cannot sit an exam"),
         ("run out=file/run", "cannot be written"),
         ("run home=/proc/seatrial", "cannot be written"),
         ("run data.path=corpus out=corpus/run", "lies inside data.path"),

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 
 import pytest
@@ -57,9 +58,17 @@ def test_a_multirun_gives_every_combination_a_folder_of_its_own(tmp_path):
         ("run", ["scaling.enabled=false", "eval.enabled=false"], "data pilot train"),
         ("run", ["train.enabled=false"], "data scaling pilot"),
         ("scaling", ["scaling.enabled=false"], "data scaling"),
+        ("run", ["data.path=mine"], "data scaling pilot train"),
         ("train", [], "data train"),
         ("eval", [], "eval"),
     ],
 )
 def test_a_command_runs_only_the_stages_that_it_needs(command, overrides, stages):
     assert requests_for(command, overrides)[0].stages == tuple(stages.split())
+
+
+def test_the_command_to_carry_on_covers_the_whole_multirun():
+    requests = requests_for("run", ["seed=1,2", "data.path=my 语料"], multirun=True)
+    _, command, dash_m, *overrides = shlex.split(requests[0].resume_command)
+    again = requests_for(command, overrides, multirun=dash_m == "-m")
+    assert [request.spec for request in again] == [request.spec for request in requests]

@@ -1,11 +1,17 @@
 """The base of every spec and record, and the specs that several stages share."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def users_path(typed: str | Path) -> Path:
+    # pathlib's own `expanduser` raises for an unknown user.
+    return Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111
 
 
 def _refuse_truth_value(value: Any) -> Any:
@@ -21,7 +27,7 @@ Positive = Annotated[float, Field(gt=0), _Number]
 Share = Annotated[float, Field(ge=0, le=1), _Number]
 Seed = Annotated[int, Field(ge=0, lt=2**32), _Number]
 OneOrMany = BeforeValidator(lambda v: v if v is None or isinstance(v, list | tuple) else [v])
-UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+UserPath = Annotated[Path, AfterValidator(users_path)]
 
 
 class Spec(BaseModel):

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from seatrial.core.errors import BadInput
-from seatrial.core.text import NotText, read_text
+from seatrial.core.text import DAMAGE, NotText, read_text
 
 MAX_TABLE_MIB = 256
 _SEPARATORS = ",;\t|"
@@ -33,6 +33,12 @@ def read_table(path: Path, required: Sequence[str]) -> list[Row]:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
     except NotText as error:
         raise BadInput(f"{path} cannot be read: {error}. Save it as UTF-8 CSV.") from None
+
+    if DAMAGE in text:
+        line = text.count("\n", 0, text.index(DAMAGE)) + 1
+        raise BadInput(
+            f"{path}, line {line} has a damaged character. Retype it, and save as UTF-8."
+        )
 
     wanted = {name.lower() for name in required}
     for separator in _SEPARATORS:

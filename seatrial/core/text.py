@@ -13,7 +13,14 @@ _MARKS = (
 )
 # Each legacy encoding keeps punctuation and the everyday characters below this lead byte.
 _LAST_COMMON_LEAD_BYTE = {"gb18030": 0xD7, "cp950": 0xC6}
+# Given a free choice, a detector reads damaged Chinese as Thai.
+_DETECTABLE = ["utf_16_le", "utf_16_be", "cp1252", "cp932"]
 _SAMPLE_BYTES = 2**20
+_MAX_DAMAGE = 0.1
+
+LENIENT = "seatrial-lenient"
+"""An `errors` handler that marks a damaged byte as U+FFFD."""
+DAMAGE = "\ufffd"
 
 
 class NotText(ValueError):
@@ -21,62 +28,64 @@ class NotText(ValueError):
 
 
 def encoding_of(path: Path) -> str:
-    """A byte-order mark, strict UTF-8, GB18030 or Big5, and only then a detector.
+    """A byte-order mark, UTF-8, GB18030 or Big5, and only then a detector.
 
     Detectors come last because they fail on short Chinese texts.
     """
     with path.open("rb") as file:
         sample = file.read(_SAMPLE_BYTES)
+        for mark, encoding in _MARKS:
+            if sample.startswith(mark):
+                return encoding
         # Plain ASCII says nothing about what follows it.
         while sample.isascii() and b"\0" not in sample and (more := file.read(_SAMPLE_BYTES)):
             sample = more
-        whole = not file.read(1)
-    for mark, encoding in _MARKS:
-        if sample.startswith(mark):
-            return encoding
-    if sample.count(b"\0") * 200 <= len(sample) and (plain := _utf8_or_legacy(sample, whole)):
+        sample += file.read(_SAMPLE_BYTES // 16)
+    if sample.count(b"\0") * 200 <= len(sample) and (plain := _utf8_or_legacy(sample)):
         return plain
 
     from charset_normalizer import from_bytes
 
-    if match := from_bytes(sample).best():
+    if match := from_bytes(sample, cp_isolation=_DETECTABLE).best():
         return match.encoding
     raise NotText("it is not text in UTF-8, UTF-16, GB18030 or Big5")
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with its line ends as LF."""
-    encoding = encoding_of(path)
-    try:
-        return path.read_text(encoding)
-    except UnicodeError:
-        raise NotText(f"it begins as {encoding} but does not go on so") from None
+    """The file's text, with its line ends as LF, and `DAMAGE` for a byte that cannot be read."""
+    return path.read_text(encoding_of(path), LENIENT)
 
 
-def _utf8_or_legacy(sample: bytes, whole: bool) -> str | None:
-    if _decode(sample, "utf-8", whole) is not None:
+def _utf8_or_legacy(sample: bytes) -> str | None:
+    text = sample.decode("utf-8", "replace")
+    damaged = text.count(DAMAGE) - sample.count(DAMAGE.encode())
+    if damaged <= _MAX_DAMAGE * (len(text) - len(text.encode("ascii", "ignore"))):
         return "utf-8"
     # Big5 often decodes as GB18030 too, but into rare characters.
-    shares = {name: _common_share(sample, name, whole) for name in _LAST_COMMON_LEAD_BYTE}
+    shares = {name: _common_share(sample, name) for name in _LAST_COMMON_LEAD_BYTE}
     best = max(shares, key=shares.__getitem__)
     return best if shares[best] >= 0.4 else None
 
 
-def _decode(sample: bytes, encoding: str, whole: bool) -> str | None:
-    try:
-        return codecs.getincrementaldecoder(encoding)().decode(sample, final=whole)
-    except UnicodeDecodeError:
-        return None
-
-
-def _common_share(sample: bytes, encoding: str, whole: bool) -> float:
-    text = _decode(sample, encoding, whole) or ""
-    codes = [char.encode(encoding, "replace") for char in text if not char.isascii()][:2000]
+def _common_share(sample: bytes, encoding: str) -> float:
+    wide = [char for char in sample.decode(encoding, LENIENT) if not char.isascii()][:2000]
+    if not wide or wide.count(DAMAGE) > _MAX_DAMAGE * len(wide):
+        return 0.0
     first_trail = 0xA1 if encoding == "gb18030" else 0x40
     common = sum(
         len(code) == 2
         and 0xA1 <= code[0] <= _LAST_COMMON_LEAD_BYTE[encoding]
         and code[1] >= first_trail
-        for code in codes
+        for code in (char.encode(encoding, "replace") for char in wide)
     )
-    return common / max(len(codes), 1)
+    return common / len(wide)
+
+
+def _mend(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    if error.encoding == "gb18030" and error.object[error.start] == 0x80:
+        return "€", error.start + 1  # Windows' own addition to GBK
+    return DAMAGE, error.end
+
+
+codecs.register_error(LENIENT, _mend)

@@ -1,5 +1,6 @@
 """Token shards: flat files of ids that are memory-mapped and read as one stream a split."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,7 @@ from seatrial.core.spec import Record
 
 Split = Literal["train", "val"]
 INDEX_FILE = "index.json"
+_MAX_OPEN_SHARDS = 256
 
 
 class Shard(Record):
@@ -46,7 +48,10 @@ class TokenStream:
     def __init__(self, folder: Path, split: Split) -> None:
         index = TokenIndex.read(folder)
         shards = [shard for shard in index.shards if shard.split == split]
-        self._maps = [np.memmap(folder / shard.file, index.dtype, mode="r") for shard in shards]
+        # Each map holds a file descriptor, and a process has only so many.
+        self._map = lru_cache(_MAX_OPEN_SHARDS)(
+            lambda shard: np.memmap(folder / shards[shard].file, index.dtype, mode="r")
+        )
         self._starts = np.cumsum([0, *(shard.tokens for shard in shards)])
 
     def __len__(self) -> int:
@@ -57,7 +62,7 @@ class TokenStream:
         shard = int(np.searchsorted(self._starts, start, side="right")) - 1
         offset, filled = start - self._starts[shard], 0
         while filled < length:
-            piece = self._maps[shard][offset : offset + length - filled]
+            piece = self._map(shard)[offset : offset + length - filled]
             tokens[filled : filled + len(piece)] = piece
             shard, offset, filled = shard + 1, 0, filled + len(piece)
         return tokens

@@ -1,4 +1,4 @@
-"""`python -m seatrial.launch.node JOB_FILE NODE FIRST_HOST PORT`: torchrun, for one node's ranks."""
+"""`python -m seatrial.launch.node JOB_FILE NODE FIRST_HOST PORT`: one node's torchrun."""
 
 import os
 import socket
@@ -20,11 +20,12 @@ def node_log(work: JobFile, node: int) -> Path:
 def worker_environment(work: JobFile, own_address: str) -> dict[str, str]:
     """The user's own variables win."""
     # gloo would listen on whatever the host's name resolves to: often loopback, or too much.
-    interfaces = {
-        "GLOO_SOCKET_IFNAME": name
+    names = [
+        name
         for name, addresses in psutil.net_if_addrs().items()
         if any(entry.address == own_address for entry in addresses)
-    }
+    ]
+    interfaces = {"GLOO_SOCKET_IFNAME": names[0]} if names else {}
     defaults = load_backend(work.backend).environment(work.slots)
     return {**interfaces, "PYTHONFAULTHANDLER": "1", **defaults, **os.environ}
 

@@ -95,8 +95,11 @@ def _scores(result: Result) -> Iterator[Figure]:
         )  # fmt: skip
         note = (
             f"{verdict} ({chance:.0%}); 95% interval {low:.1%} to {high:.1%}; "
-            f"{metrics[f'{name}_micro']:.1%} over all {metrics['eval/questions']:,} questions"
+            f"{metrics[f'{name}_micro']:.1%} over {metrics['eval/questions']:,} questions "
+            f"in {metrics['eval/subjects']} subjects"
         )
+        if how == "by letter":
+            note += f"; {metrics['eval/mean_shots']:.1f} examples a prompt"
         yield from _figure(result, name, f"{exam} {how}", ".1%", note)
     if "eval/accuracy" not in metrics:
         yield from _figure(result, "eval/questions", f"{exam} questions", ",", "not scored")

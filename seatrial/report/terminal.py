@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +18,8 @@ def user_console() -> Console:
 
 
 def say(message: str) -> None:
-    user_console().print(message)
+    with suppress(OSError):  # the terminal may be gone, and the run must still be closed
+        user_console().print(message)
 
 
 @contextmanager

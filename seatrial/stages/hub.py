@@ -4,15 +4,16 @@ import re
 from pathlib import Path
 
 from seatrial.core.errors import BadInput
+from seatrial.core.spec import users_path
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 
 
 def locate(given: str, key: str, files: list[str]) -> Path:
     """`files` are patterns of what to download. Only `owner/name` is ever sent to the hub."""
-    path = Path(given).expanduser()
+    path = users_path(given)
     if path.exists():
-        return path.absolute()
+        return path
     if not _HUB_NAME.fullmatch(given) or path.parent.exists():
         raise BadInput(
             f"{key}={given} does not exist. Give a path, or a Hugging Face name as owner/name."

@@ -1,6 +1,7 @@
 """Sends to MLflow from a thread of its own, so that an outage never stops or slows a run."""
 
 import logging
+import re
 import threading
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from seatrial.tracking.runs import Reading, RunPath, RunTree
 
 _FLUSH_SECONDS = 3.0
 _READINGS_A_BATCH = 1000
+_CREDENTIALS = re.compile(r"://[^/\s]*@")
 _log = logging.getLogger(__name__)
 
 
@@ -26,6 +28,7 @@ class Tracker:
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._lost = False
+        self._complaints: set[type] = set()
         self._thread = threading.Thread(target=self._send, name="tracker", daemon=True)
 
     def open(self, name: str) -> None:
@@ -55,7 +58,14 @@ class Tracker:
         self.describe(path, {}, {f"basis.{name}": label for name, label in basis.items()})
 
     def log_file(self, path: RunPath, file: Path) -> None:
-        self._enqueue(partial(self._tree.log_file, path, file))
+        def upload() -> None:
+            try:
+                self._tree.log_file(path, file)
+            except Exception as error:  # the artifact store's own trouble must not leave runs open
+                self._complain(error)
+                self._lost = True
+
+        self._enqueue(upload)
 
     def end(self, path: RunPath, status: Status) -> None:
         self._enqueue(partial(self._tree.end, path, status))
@@ -77,6 +87,12 @@ class Tracker:
             self._readings = {}
             self._calls.extend(calls)
 
+    def _complain(self, error: Exception) -> None:
+        """Once for each kind, and without a URL's password: the log is copied with the run."""
+        if type(error) not in self._complaints:
+            self._complaints.add(type(error))
+            _log.warning("MLflow did not take a call: %s", _CREDENTIALS.sub("://", repr(error)))
+
     def _send(self) -> None:
         while not self._closing.wait(_FLUSH_SECONDS):
             self._drain()
@@ -88,7 +104,7 @@ class Tracker:
             try:
                 self._calls[0]()
             except Exception as error:
-                _log.warning("MLflow did not take a call: %s", type(error).__name__, exc_info=True)
+                self._complain(error)
                 if not _is_refusal(error):
                     return False
                 self._lost = True
@@ -100,7 +116,7 @@ def _is_refusal(error: Exception) -> bool:
     """Sending the same call again would not help."""
     if isinstance(error, MlflowException):
         return error.error_code in ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST")
-    return isinstance(error, KeyError | FileNotFoundError | PermissionError)
+    return isinstance(error, KeyError)
 
 
 def _now() -> int:

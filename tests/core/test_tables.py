@@ -37,6 +37,7 @@ def test_a_file_as_people_save_it_gives_the_clean_cells(tmp_path, content):
         ('question,A\n"two\nlines",x\nshort\n', "line 4 has 1 cells"),
         ("question,A\n1,2,3\n", "line 2 has 3 cells"),
         ('question,A\n"open,x\nmore,y\n', "line 2.*quotes"),
+        (("question,A\n" + "问题" * 9 + ",答").encode()[:-1], "line 2 has a damaged character"),
         ("text,A\nq,x\n", "no header with the columns question, A"),
         ("question,A,a\nq,x,y\n", "two columns named a"),
     ],

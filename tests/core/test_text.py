@@ -32,3 +32,14 @@ def test_binary_is_refused(tmp_path):
     (tmp_path / "f").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 8)
     with pytest.raises(NotText):
         read_text(tmp_path / "f")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
+def test_a_file_cut_in_the_middle_of_a_character_loses_only_that_one(tmp_path, encoding):
+    (tmp_path / "f").write_bytes(SIMPLIFIED.encode(encoding)[:-1])
+    assert read_text(tmp_path / "f") == SIMPLIFIED[:-1] + "\ufffd"
+
+
+def test_the_euro_sign_of_windows_gbk_is_read(tmp_path):
+    (tmp_path / "f").write_bytes("价格为".encode("gbk") + b"\x805")
+    assert read_text(tmp_path / "f") == "价格为€5"

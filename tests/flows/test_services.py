@@ -52,12 +52,14 @@ def test_a_dead_mlflow_server_does_not_stop_the_work(prefect_url, dead_url, tmp_
             f"out={tmp_path}/o",
         ),
         PREFECT_API_URL=prefect_url,
-        MLFLOW_TRACKING_URI=dead_url,
+        MLFLOW_TRACKING_URI=dead_url.replace("://", "://user:hunter2@"),
     )
     assert done.returncode == 0, done.stderr
     assert result_in(tmp_path / "o")["metrics"]["data/docs_kept"] == 12
     assert "MLflow could not be reached" in done.stdout
     assert not (tmp_path / "h" / "mlflow.db").exists()
+    assert "did not take" in (tmp_path / "o" / "seatrial.log").read_text()
+    assert not [f for f in tmp_path.rglob("*") if f.is_file() and b"hunter2" in f.read_bytes()]
 
 
 def test_a_dead_prefect_server_is_bad_input(dead_url, tmp_path):

@@ -15,7 +15,12 @@ HOSTILE = "<script>alert(1)</script>[bold]"
 def scored(low, high, exam="ceval"):
     values = {"": (low + high) / 2, "_micro": 0.25, "_low": low, "_high": high}
     metrics = {f"eval/accuracy{end}": value for end, value in values.items()}
-    metrics |= {"eval/chance": 0.25, "eval/questions": 1346}
+    metrics |= {
+        "eval/chance": 0.25,
+        "eval/questions": 1346,
+        "eval/subjects": 52,
+        "eval/mean_shots": 5,
+    }
     return Result(status="ok", metrics=metrics, environment={"exam": exam})
 
 

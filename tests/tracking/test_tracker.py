@@ -73,3 +73,11 @@ def test_what_an_outage_held_up_arrives_after_it(home, monkeypatch):
         assert not tracker.close()
     assert tracker.close()
     assert runs_of(home, "outage")[1]["trial"].data.metrics == {"train/loss": 3.0}
+
+
+def test_a_failed_upload_does_not_leave_the_run_open(home):
+    tracker = opened(home, "upload")
+    tracker.log_file((), home / "missing.html")
+    tracker.end((), "ok")
+    assert not tracker.close()
+    assert runs_of(home, "upload")[1]["trial"].info.status == "FINISHED"

@@ -79,10 +79,12 @@ def _judged(corpus: Corpus, spec: DataSpec, sink: Sink) -> Iterator[Document]:
                 return doc.drop(reason, f"of {twin}")
         return doc
 
-    for done, file in enumerate(corpus.files, 1):
+    done, total = 0, sum(file.size for file in corpus.files)
+    for file in corpus.files:
         for doc in read_documents(file, spec.text_key):
             yield doc if doc.dropped else judge(replace(doc, text=normalise(doc.text)))
-        sink(Progress("cleaning files", done, len(corpus.files)))
+            sink(Progress("cleaning", done + doc.offset, total))
+        done += file.size
 
 
 class _Table:

@@ -4,16 +4,18 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from seatrial.core.errors import BadInput
-from seatrial.core.text import NotText, encoding_of, read_text
+from seatrial.core.text import LENIENT, NotText, encoding_of, read_text
 
 MAX_DOCUMENT_MIB = 64
 PLAIN = (".txt", ".text", ".md", ".markdown")
 HTML = (".html", ".htm", ".xhtml")
 JSON_LINES = (".jsonl", ".ndjson")
+_RECORDS_TO_JUDGE_BY = 100
 _USUAL_TEXT_KEYS = ("text", "content")
 
 
@@ -23,6 +25,7 @@ class CorpusFile:
     source: str
     """Its path inside the corpus."""
     domain: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Document:
     source: str
     domain: str
     text: str
+    offset: int = 0
+    """About how many bytes of its file have been read."""
     dropped: str | None = None
     """The reason, once there is one."""
     detail: str = ""
@@ -54,10 +59,12 @@ def find_corpus(root: Path) -> Corpus:
         parts = [_printable(part) for part in path.relative_to(top).parts]
         if path.suffix.lower() in PLAIN + HTML + JSON_LINES and path.is_file():
             domain = parts[0] if len(parts) > 1 else _printable(top.resolve().name)
-            files.append(CorpusFile(path, "/".join(parts), domain))
+            files.append(file := CorpusFile(path, "/".join(parts), domain, path.stat().st_size))
+            if file.size > MAX_DOCUMENT_MIB * 2**20 and path.suffix.lower() not in JSON_LINES:
+                raise _too_large(file.source)
         else:
             passed_over.append("/".join(parts))
-    if not any(file.path.stat().st_size for file in files):
+    if not any(file.size for file in files):
         others = f" It has other files, such as {passed_over[0]}." if passed_over else ""
         raise BadInput(
             f"data.path={root} holds no documents.{others} "
@@ -73,8 +80,6 @@ def read_documents(file: CorpusFile, text_key: str | None) -> Iterator[Document]
     try:
         if suffix in JSON_LINES:
             yield from _json_lines(file, text_key)
-        elif file.path.stat().st_size > MAX_DOCUMENT_MIB * 2**20:
-            raise _too_large(file.source)
         else:
             text = read_text(file.path)
             yield replace(blank, text=_main_text(text) if suffix in HTML else text)
@@ -128,48 +133,47 @@ def _main_text(html: str) -> str:
 
 
 def _json_lines(file: CorpusFile, text_key: str | None) -> Iterator[Document]:
+    records = _records(file)
+    # One record cannot say: the first may be a header, or lack its text.
+    first = list(islice(records, _RECORDS_TO_JUDGE_BY))
+    samples = [record for _, record in first if isinstance(record, dict)]
+    fields = list(dict.fromkeys(key for record in samples for key in record))
+    key = text_key or _plain_text_key(samples, fields)
+    if fields and not any(_text_at(record, key) is not None for record in samples):
+        problem = f"has no text under data.text_key={key}" if key else "has no plain text field"
+        raise BadInput(
+            f"{file.source} {problem}. Its fields are {', '.join(fields)}. "
+            "Set data.text_key to one of them."
+        )
+    for blank, record in chain(first, records):
+        if blank.dropped:
+            yield blank
+        elif (text := _text_at(record, key)) is None:
+            yield blank.drop("unreadable", f"it has no text under {key}")
+        else:
+            yield replace(blank, text=text)
+
+
+def _records(file: CorpusFile) -> Iterator[tuple[Document, Any]]:
     limit = MAX_DOCUMENT_MIB * 2**20
-    found_text, fields = False, None
-    # One damaged byte should cost its own line, which the `garbled` filter judges, not the file.
-    with file.path.open(encoding=encoding_of(file.path), errors="replace") as lines:
+    with file.path.open(encoding=encoding_of(file.path), errors=LENIENT) as lines:
         for number, line in enumerate(iter(lambda: lines.readline(limit + 1), ""), 1):
-            blank = Document(f"{file.source}:{number}", file.domain, "")
+            blank = Document(f"{file.source}:{number}", file.domain, "", lines.buffer.tell())
             if len(line) > limit:
                 raise _too_large(blank.source)
-            if not (line := line.strip().lstrip("\ufeff")):
-                continue
-            try:
-                record = json.loads(line, strict=False)
-            except (ValueError, RecursionError):
-                yield blank.drop("unreadable", "the line is not valid JSON")
-                continue
-            if isinstance(record, dict):
-                fields = fields or list(record)
-                text_key = text_key or _plain_text_key(record, blank.source)
-            text = _text_at(record, text_key)
-            found_text |= text is not None
-            if text is None:
-                yield blank.drop("unreadable", f"it has no text under {text_key}")
-            else:
-                yield replace(blank, text=text)
-    if fields and not found_text:
-        raise BadInput(
-            f"No line of {file.source} has text under data.text_key={text_key}. "
-            f"Its fields are {', '.join(fields)}. Set data.text_key to one of them."
-        )
+            if line := line.strip().lstrip("\ufeff"):
+                try:
+                    yield blank, json.loads(line, strict=False)
+                except (ValueError, RecursionError):
+                    yield blank.drop("unreadable", "the line is not valid JSON"), None
 
 
-def _plain_text_key(record: dict[str, Any], source: str) -> str | None:
+def _plain_text_key(records: list[dict[str, Any]], fields: list[str]) -> str | None:
     for usual in _USUAL_TEXT_KEYS:
-        if named := [key for key in record if key.strip().lower() == usual]:
+        if named := [key for key in fields if key.strip().lower() == usual]:
             return named[0]
-    texts = [key for key in record if _text_at(record, key) is not None]
-    if len(texts) == 1 or not record:
-        return next(iter(texts), None)
-    raise BadInput(
-        f"It is not plain which field of {source} holds the text. "
-        f"Its fields are {', '.join(record)}. Set data.text_key to one of them."
-    )
+    texts = {key for record in records for key in record if _text_at(record, key) is not None}
+    return texts.pop() if len(texts) == 1 else None
 
 
 def _text_at(record: Any, key: str | None) -> str | None:

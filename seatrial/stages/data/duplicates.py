@@ -2,11 +2,13 @@
 
 import hashlib
 
-from rensa import RMinHash, RMinHashLSH
+from rensa import RMinHash
 
 # Characters, not words: Chinese has no spaces to split on.
 SHINGLE_CHARS = 5
 _PERMUTATIONS = 128
+# Pages of one template share some bands, and comparing them all would take quadratic time.
+_MAX_BUCKET = 16
 _CHARS_AT_ONCE = 2**16
 
 
@@ -27,17 +29,21 @@ class NearTwins:
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
         # With 8 rows a band, a pair at 0.8 is proposed 95% of the time; with 4, a pair at 0.5, 87%.
-        bands = 16 if threshold >= 0.8 else 32
-        self._index = RMinHashLSH(threshold, _PERMUTATIONS, bands)
+        self._rows = 8 if threshold >= 0.8 else 4
+        self._buckets: dict[int, list[int]] = {}
         self._kept: list[tuple[str, RMinHash]] = []
 
     def find_or_add(self, source: str, text: str) -> str | None:
         signature = _signature(text)
-        for candidate in sorted(self._index.query(signature)):
+        values, starts = signature.digest(), range(0, _PERMUTATIONS, self._rows)
+        bands = [hash((start, *values[start : start + self._rows])) for start in starts]
+        for candidate in sorted({n for band in bands for n in self._buckets.get(band, ())}):
             twin, theirs = self._kept[candidate]
             if signature.jaccard(theirs) >= self._threshold:
                 return twin
-        self._index.insert(len(self._kept), signature)
+        for band in bands:
+            if len(bucket := self._buckets.setdefault(band, [])) < _MAX_BUCKET:
+                bucket.append(len(self._kept))
         self._kept.append((source, signature))
         return None
 

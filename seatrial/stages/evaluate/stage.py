@@ -72,6 +72,7 @@ def evaluate(
         predictions = [Prediction.model_validate_json(line) for line in lines]
 
     measured = _prompt_metrics(predictions, spec.shots, sink)
+    measured["eval/subjects"] = len(subjects)
     files = {"eval/predictions": job.predictions}
     if predictions[0].answer is None:
         sink(
@@ -83,7 +84,12 @@ def evaluate(
         files["eval/subjects"] = out / "subjects.json"
         text = TypeAdapter(list[SubjectScore]).dump_json(scores, indent=1).decode()
         write_atomically(files["eval/subjects"], text)
-    protocol = [spec.protocol, spec.split, f"{spec.shots}-shot", f"{spec.subject_names} names"]
+    protocol = [
+        spec.protocol,
+        spec.split,
+        f"up to {spec.shots} examples",
+        f"{spec.subject_names} names",
+    ]
     environment = {
         "exam": spec.name,
         "exam_hash": exam_hash(subjects),

@@ -1,6 +1,5 @@
 """The speedup stage: strong and weak scaling efficiency, over data-parallel sizes."""
 
-import shutil
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
@@ -58,7 +57,6 @@ def measure_speedup(
                 Progress("timing each size", sum(len(one.steps) for one in ledgers.values()), total)
             )
 
-    shutil.rmtree(out, ignore_errors=True)  # timings are never reused
     # A rank gets as much of a shared device as in the largest run, or no run would add any.
     slots = sizes[-1] // setup.cluster.nodes_for(sizes[-1])
     speeds = {}

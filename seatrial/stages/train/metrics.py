@@ -90,6 +90,16 @@ def final_findings(job: TrainJob, ledger: Ledger, out: Path) -> Findings:
     return Findings(measured=measured, files=files, environment=_environment(ledger))
 
 
+def check_peak(findings: Findings) -> None:
+    """No MFU is given where it would be impossible."""
+    if "train/peak_tflops" in findings.measured and "train/mfu" not in findings.measured:
+        raise RunFailed(
+            f"The run was faster than its peak of {findings.measured['train/peak_tflops']:.3g} "
+            "TFLOP/s, so that peak is wrong. If the device was busy while it was measured, run "
+            "again with another out when it is idle."
+        )
+
+
 def _routing(steps: Sequence[Routing]) -> dict[str, float]:
     return {
         "moe/aux_loss": fmean(step.aux_loss for step in steps),
@@ -127,11 +137,7 @@ def _speed(job: TrainJob, ledger: Ledger) -> dict[str, float]:
         return speed
     peak = ledger.peak.flops_per_s
     if (causal := mfu(job, tokens_per_s, peak, causal=True)) > 1:
-        raise RunFailed(
-            f"The run reached {causal:.2f} times the {ledger.peak.source} peak of "
-            f"{peak / 1e12:.3g} TFLOP/s, so that peak is wrong. If the device was busy while it "
-            "was measured, run again on an idle one."
-        )
+        return speed | {"train/peak_tflops": peak / 1e12}
     recomputed = job.layout.recomputed_flops(job.shape, job.seq_len)
     return speed | {
         "train/peak_tflops": peak / 1e12,

@@ -12,7 +12,7 @@ from seatrial.core.updates import Measured, Notice, Progress, Sink, ignore
 from seatrial.launch.attempt import run_jobs
 from seatrial.launch.spec import Cluster
 from seatrial.stages.train.ledger import Ledger
-from seatrial.stages.train.metrics import final_findings, live_metrics
+from seatrial.stages.train.metrics import check_peak, final_findings, live_metrics
 from seatrial.stages.train.setup import Setup
 
 
@@ -59,7 +59,8 @@ def train_model(job: TrainJob, cluster: Cluster, out: Path, sink: Sink = ignore)
         raise Diverged(f"Training diverged: {_symptom(ledger)}. Lower train.lr from {job.lr:g}.")
     if ledger.status != "ok":
         raise RunFailed("A worker was told to stop, and wrote a checkpoint.")
-    return final_findings(job, ledger, out)
+    check_peak(findings := final_findings(job, ledger, out))
+    return findings
 
 
 def findings_so_far(job: TrainJob, out: Path) -> Findings:

@@ -16,6 +16,7 @@ from seatrial.core.spec import Record
 from seatrial.stages.trial.preflight import inputs_hash
 from seatrial.stages.trial.spec import Request
 
+RECIPE_FILE = "train/recipe.json"
 _CLAIM_FILE = "run.json"
 _OUR_FOLDERS = ("data", "scaling", "pilot", "train", "speedup", "eval")
 _OUR_FILES = (RESULT_FILE, "config.yaml", "report.html")
@@ -54,8 +55,10 @@ def claimed(request: Request) -> Iterator[str]:
         if earlier := _resumable(request, claim):
             claim = claim.model_copy(update={"id": earlier.id})
         else:
-            for name in _OUR_FOLDERS:
-                shutil.rmtree(request.out / name, ignore_errors=True)
+            # Only what would mislead this run, and nothing that the user has put there since.
+            for stale in [*(f"{name}/attempts" for name in _OUR_FOLDERS), "train/profile"]:
+                shutil.rmtree(request.out / stale, ignore_errors=True)
+            (request.out / RECIPE_FILE).unlink(missing_ok=True)
         write_atomically(request.out / _CLAIM_FILE, claim.model_dump_json(indent=1))
         write_atomically(request.out / "config.yaml", request.spec.to_yaml())
         yield claim.id

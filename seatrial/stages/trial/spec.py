@@ -88,6 +88,8 @@ class Request(Spec):
     """As the user typed them."""
     varied: tuple[str, ...] = ()
     """The overrides that tell this job from the others of its multirun."""
+    resume_command: str = ""
+    """It carries on with this job and the others of its multirun."""
 
     @property
     def out(self) -> Path:
@@ -107,9 +109,23 @@ class Request(Spec):
             "scaling": spec.scaling.enabled,
             "pilot": spec.pilot.enabled,
             "train": spec.train.enabled,
-            "eval": spec.eval.enabled and (spec.train.enabled or spec.eval.model is not None),
+            "eval": spec.eval.enabled and self.why_no_exam is None,
         }
         return tuple(stage for stage, runs in wanted.items() if runs)
+
+    @property
+    def why_no_exam(self) -> str | None:
+        """For a whole trial that leaves out the exam without being told to."""
+        spec = self.spec
+        if self.command != "run" or not spec.eval.enabled or spec.eval.model:
+            return None
+        if not spec.train.enabled:
+            return "There was no exam, since no model was trained. Set eval.model to score one."
+        if spec.eval.name == "demo" and spec.data.source != "demo" and not self.user_set("eval"):
+            return (
+                "There was no exam: the demo's asks about the demo corpus. Set eval.path for one."
+            )
+        return None
 
     @property
     def trains(self) -> bool:

@@ -66,3 +66,9 @@ def test_long_documents_that_share_only_their_end_are_not_duplicates():
     twins = NearTwins(0.8)
     twins.find_or_add("first", prose(1, 2**16) + prose(0, 5000))
     assert twins.find_or_add("second", prose(2, 2**16) + prose(0, 5000)) is None
+
+
+def test_a_late_copy_is_found_among_many_pages_of_one_template():
+    twins, pages = NearTwins(0.8), [prose(0, 150) + prose(n, 100) for n in range(1, 600)]
+    assert not any(twins.find_or_add(str(n), page) for n, page in enumerate(pages))
+    assert twins.find_or_add("copy", pages[-1] + "啊") == "598"

@@ -68,6 +68,15 @@ def test_an_unclear_text_field_is_asked_for_with_the_fields_listed(tmp_path, key
         read(tmp_path, {"d/x.jsonl": '{"title": "t", "body": "b"}'}, key)
 
 
+def test_the_first_record_alone_does_not_choose_the_text_field(tmp_path):
+    headed = read(tmp_path / "a", {"d/x.jsonl": '{"version": "1"}\n{"text": "甲"}'})
+    assert [doc.dropped or doc.text for doc in headed] == ["unreadable", "甲"]
+    with pytest.raises(BadInput, match="no plain text field"):
+        read(
+            tmp_path / "b", {"x.jsonl": '{"title": "t", "body": null}\n{"title": "t", "body": "b"}'}
+        )
+
+
 def test_a_broken_line_is_counted_and_costs_no_other(tmp_path):
     lines = ['{"text": "一"}', "", '{"text": ', "[" * 100_000, '{"text": 3}', '{"text": "二"}']
     docs = read(tmp_path, {"d/x.jsonl": "\r\n".join(lines).encode("utf-8-sig")})

@@ -5,9 +5,19 @@ import pytest
 
 from rig.jobs import tiny_job
 from seatrial.core.errors import RunFailed
-from seatrial.core.events import Exited, Finished, Launched, Peak, Ready, Saved, Step, Validated
+from seatrial.core.events import (
+    Exited,
+    Finished,
+    Joined,
+    Launched,
+    Peak,
+    Ready,
+    Saved,
+    Step,
+    Validated,
+)
 from seatrial.stages.train.ledger import Ledger, SpikeCounter
-from seatrial.stages.train.metrics import final_findings, mfu
+from seatrial.stages.train.metrics import check_peak, final_findings, mfu
 
 
 def step(number, at, seconds=1.0, loss=2.0):
@@ -60,14 +70,25 @@ def test_throughput_is_the_last_layouts_and_leaves_out_profiled_steps():
     assert ledger.warm_step_seconds == [13, 14]
 
 
+def test_another_device_starts_the_timing_and_the_peak_afresh():
+    ledger = run_of([1] * 9, peak=1e12)
+    ledger.add(Joined(device="first", nodes=1, ranks=1))
+    ledger.add(Joined(device="second", nodes=1, ranks=1))
+    ledger.add(Peak(flops_per_s=1e9, source="measured", seconds=0))
+    ledger.add(step(10, 0, seconds=7))
+    assert (ledger.warm_step_seconds, ledger.peak.flops_per_s) == ([7], 1e9)
+
+
 def test_156_model_tflops_on_an_a100_is_an_mfu_of_a_half(tokens):
     job = tiny_job(tokens)
     assert mfu(job, 156e12 / job.shape.flops_per_token(16), 312e12) == pytest.approx(0.5)
 
 
 def test_a_causal_mfu_above_one_is_an_error(tokens, tmp_path):
+    findings = final_findings(tiny_job(tokens), run_of([1] * 5, peak=1e3), tmp_path)
+    assert "train/steps" in findings.files
     with pytest.raises(RunFailed, match="peak is wrong"):
-        final_findings(tiny_job(tokens), run_of([1] * 5, peak=1e3), tmp_path)
+        check_peak(findings)
 
 
 def test_a_run_that_ends_in_zero_loss_and_a_nan_norm_has_no_loss_to_offer():

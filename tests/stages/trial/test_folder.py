@@ -42,8 +42,11 @@ def test_another_runs_work_is_never_overwritten(ask, tmp_path):
         finished_result(ask())
 
 
-def test_a_run_that_failed_before_any_checkpoint_gives_way_to_a_corrected_one(ask):
-    assert begin(ask(), "failed") != begin(ask("seed=1"), "ok")
+def test_a_run_that_failed_before_any_checkpoint_gives_way_to_a_corrected_one(ask, tmp_path):
+    failed = begin(ask(), "failed")
+    write_files(tmp_path / "out", {"data/mine.txt": "", "train/attempts/1/rank0.jsonl": ""})
+    assert begin(ask("seed=1"), "ok") != failed
+    assert [file.name for file in (tmp_path / "out").glob("*/*")] == ["mine.txt"]
 
 
 def test_a_folder_with_the_users_own_files_is_refused(ask, tmp_path):

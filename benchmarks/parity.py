@@ -1,0 +1,69 @@
+"""Every supported layout of up to `--ranks` ranks, for 20 fp32 steps, against a plain torch loop.
+
+The tests run each dimension and a few combinations; this runs them all. Each dimension is 1 or 2.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from rig.jobs import write_tokens
+from rig.layouts import SHAPES, job_named, run_by_size, worst_errors
+from rig.oracle import train_plainly
+from seatrial.core.errors import BadInput
+from seatrial.core.layout_rules import check_layout
+
+AXES = ("dp", "tp", "pp", "sp", "ep")
+TOLERANCE = 1e-4
+# Each layout also runs with all of these that it accepts.
+OPTIONS = ("offload=true", "overlap=true bucket_mib=0.01", "tp_overlap=true", "recompute=full")
+
+
+def is_supported(case: str, ranks: range) -> bool:
+    job = job_named(case, Path(), Path())
+    try:
+        check_layout(job.layout, job.shape, job.seq_len, job.precision)
+    except BadInput:
+        return False
+    return job.layout.ranks in ranks
+
+
+def cases(ranks: range) -> Iterator[str]:
+    for model, sizes, zero in product(SHAPES, product((1, 2), repeat=len(AXES)), range(4)):
+        split = [f"{axis}=2" for axis, size in zip(AXES, sizes, strict=True) if size > 1]
+        case = " ".join([model, *split, f"zero={zero}"])
+        if is_supported(case, ranks):
+            yield case
+            for option in OPTIONS:
+                case += f" {option}" * is_supported(f"{case} {option}", ranks)
+            yield case
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--from-ranks", type=int, default=1)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tokens = write_tokens(folder / "tokens")
+        references = {m: train_plainly(job_named(m, tokens, folder), folder / m) for m in SHAPES}
+        wanted = list(cases(range(arguments.from_ranks, arguments.ranks + 1)))
+        ledgers = run_by_size([job_named(c, tokens, folder, export=None) for c in wanted], folder)
+    errors = {case: worst_errors(ledgers[case], references[case.split()[0]]) for case in wanted}
+    wrong = [case for case in wanted if not max(errors[case]) < TOLERANCE]
+    for case in wrong:
+        print("wrong: {}: loss {:.1e}, gradient norm {:.1e}".format(case, *errors[case]))
+    loss, norm = map(max, zip(*errors.values(), strict=True))
+    print(f"{len(wanted) - len(wrong)} of {len(wanted)} layouts are within {TOLERANCE:g}.")
+    print(f"The worst step's relative error: loss {loss:.1e}, gradient norm {norm:.1e}.")
+    return bool(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

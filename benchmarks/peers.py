@@ -1,0 +1,100 @@
+"""The peers' side of `training_speed.py`: `python peers.py NAME JOB_JSON` prints each step's seconds.
+
+It imports nothing of seatrial, because litgpt needs an environment of its own.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+
+def random_rows(job: dict[str, Any], length: int) -> torch.Tensor:
+    return torch.randint(job["shape"]["vocab"], (job["steps"] * job["global_batch"], length))
+
+
+def with_transformers(job: dict[str, Any]) -> list[float]:
+    """The Trainer as it comes: SDPA attention, fused AdamW, clipping at 1."""
+    import transformers
+
+    shape, ends = job["shape"], []
+    config = transformers.LlamaConfig(
+        num_hidden_layers=shape["layers"],
+        hidden_size=shape["hidden"],
+        num_attention_heads=shape["heads"],
+        num_key_value_heads=shape["kv_heads"],
+        intermediate_size=shape["ffn"],
+        vocab_size=shape["vocab"],
+        use_cache=False,
+    )
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_: object, **__: object) -> None:
+            if torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            ends.append(time.perf_counter())
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            max_steps=job["steps"],
+            per_device_train_batch_size=job["micro_batch"],
+            gradient_accumulation_steps=job["global_batch"] // job["micro_batch"],
+            learning_rate=job["lr"],
+            bf16=job["precision"] == "bf16",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        rows = [{"input_ids": row, "labels": row} for row in random_rows(job, job["seq_len"])]
+        model = transformers.LlamaForCausalLM(config)
+        transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()]).train()
+    return [end - start for start, end in pairwise(ends)]
+
+
+def with_litgpt(job: dict[str, Any]) -> list[float]:
+    """What a step of `litgpt pretrain` does: its compiled GPT, its chunked loss, on Fabric."""
+    import lightning
+    from litgpt import GPT, Config
+    from litgpt.utils import chunked_cross_entropy
+
+    shape, ends = job["shape"], []
+    config = Config(
+        n_layer=shape["layers"],
+        n_embd=shape["hidden"],
+        n_head=shape["heads"],
+        n_query_groups=shape["kv_heads"],
+        intermediate_size=shape["ffn"],
+        padded_vocab_size=shape["vocab"],
+        block_size=job["seq_len"],
+        rotary_percentage=1.0,
+        parallel_residual=False,
+        bias=False,
+        norm_class_name="RMSNorm",
+        mlp_class_name="LLaMAMLP",
+    )
+    precision = "bf16-mixed" if job["precision"] == "bf16" else "32-true"
+    fabric = lightning.Fabric(devices=1, precision=precision)
+    model = fabric.setup(torch.compile(GPT(config)))
+    optimizer = fabric.setup_optimizers(
+        torch.optim.AdamW(model.parameters(), job["lr"], fused=True)
+    )
+    for batch in random_rows(job, job["seq_len"] + 1).split(job["global_batch"]):
+        for rows in batch.to(fabric.device).split(job["micro_batch"]):
+            loss = chunked_cross_entropy(model(rows[:, :-1].contiguous()), rows[:, 1:].contiguous())
+            fabric.backward(loss * len(rows) / len(batch))
+        fabric.clip_gradients(model, optimizer, max_norm=1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        ends.append(time.perf_counter())
+    return [end - start for start, end in pairwise(ends)]
+
+
+if __name__ == "__main__":
+    peer = {"transformers": with_transformers, "litgpt": with_litgpt}[sys.argv[1]]
+    print(json.dumps(peer(json.loads(sys.argv[2]))))
