@@ -1,4 +1,4 @@
-"""The peers' side of `training_speed.py`: `python peers.py NAME JOB_JSON` prints each step's seconds.
+"""The peers of `training_speed.py`. `python peers.py NAME JOB_JSON` prints each step's seconds.
 
 It imports nothing of seatrial, because litgpt needs an environment of its own.
 """

@@ -83,8 +83,10 @@ class Decoder(nn.Module):
         positions = Positions.of(x, self.shape, self.split.sequence)
         if self.split.is_first and self.positions is not None:
             x = x + self.positions(positions.index)
+        # Else recomputing would make ZeRO-3 free a weight whose backward pass had already begun.
+        nested = self.split.layout.zero == 3
         for block in self.blocks.values():
-            x = recomputed(block.recompute == "full", block, x, positions)
+            x = recomputed(block.recompute == "full", block, x, positions, nested=nested)
         if not self.split.is_last:
             return x
         return self.norm(x) if targets is None else self.head(self.norm(x), targets)

@@ -22,7 +22,7 @@ class RoutingRecord:
 
     def __init__(self) -> None:
         self.gradient_scale = 1.0
-        """What the engine multiplies the loss by: the loss scale over the accumulation steps."""
+        """A sequence's weight in the step's loss: the loss scale over this rank's sequences."""
         self._sums: dict[int, Tensor] = {}
 
     def add(self, layer: int, figures: Tensor) -> None:
@@ -129,7 +129,7 @@ class _Balanced(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         owner: Experts = ctx.owner
         owner.record.add(owner.layer, ctx.figures)
-        # A mean over layers and sequences. The tensor ranks' gradients are summed later.
-        terms = owner.shape.layers * len(gradient) * owner.split.tensor.size
+        # A mean over the layers. The tensor ranks' gradients are summed later.
+        terms = owner.shape.layers * owner.split.tensor.size
         weight = owner.shape.aux_weight * owner.record.gradient_scale / terms
         return gradient, gradient.new_full((), weight), None, None

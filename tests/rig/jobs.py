@@ -16,7 +16,8 @@ from seatrial.stages.train.ledger import Ledger
 TINY = Shape(layers=2, hidden=32, heads=4, kv_heads=2, head_size=8, ffn=48, vocab=64)
 # Sizes that two ranks do not divide: the vocabulary, the feed-forward width and the layers.
 DENSE = TINY.model_copy(update={"layers": 3, "ffn": 45, "vocab": 67})
-MOE = DENSE.model_copy(update={"experts": 4, "capacity": 1.1, "aux_weight": 0.1})
+# transformers' grouped matmul wants a width that 4 divides.
+MOE = DENSE.model_copy(update={"ffn": 44, "experts": 4, "capacity": 1.1, "aux_weight": 0.1})
 PANGU = DENSE.model_copy(update={"architecture": "pangu", "kv_heads": 4, "positions": 16})
 
 

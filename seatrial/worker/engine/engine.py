@@ -47,7 +47,7 @@ class Engine:
         micro_batches = [self._cut(part) for part in windows.split(self.job.micro_batch)]
         is_scaled = self.job.precision == "fp16"
         scale = float(self.deepspeed.optimizer.loss_scale) if is_scaled else 1.0
-        self.model.routing.gradient_scale = scale / len(micro_batches)
+        self.model.routing.gradient_scale = scale / len(windows)
         if self.job.layout.pp > 1:
             loss = self.deepspeed.train_batch(iter(micro_batches))
         else:
