@@ -50,13 +50,12 @@ def run_peer(python: str, name: str, work: JobFile, *, our_allocator: bool) -> f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument(
-        "--peers-python", required=True, help="has litgpt, transformers, accelerate"
-    )
+    parser.add_argument("--litgpt-python", required=True, help="an environment with litgpt")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     overrides = ["preset=bench", "train.steps=24", *arguments.overrides]
 
+    pythons = {"transformers": sys.executable, "litgpt": arguments.litgpt_python}
     seconds: dict[str, list[float]] = defaultdict(list)
     mfus = []
     with tempfile.TemporaryDirectory() as home:
@@ -64,9 +63,9 @@ def main() -> None:
             result, work = run_ours(overrides, Path(home) / str(number))
             seconds["seatrial"].append(result.metrics["train/step_seconds"])
             mfus.append(result.metrics["train/mfu"])
-            for name in ("transformers", "litgpt"):
+            for name, python in pythons.items():
                 for suffix in ("", ", our allocator settings"):
-                    taken = run_peer(arguments.peers_python, name, work, our_allocator=bool(suffix))
+                    taken = run_peer(python, name, work, our_allocator=bool(suffix))
                     seconds[name + suffix].append(taken)
             print({name: round(taken[-1], 3) for name, taken in seconds.items()}, file=sys.stderr)
 

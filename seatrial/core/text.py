@@ -15,6 +15,7 @@ _MARKS = (
 _LAST_COMMON_LEAD_BYTE = {"gb18030": 0xD7, "cp950": 0xC6}
 # Given a free choice, a detector reads damaged Chinese as Thai.
 _DETECTABLE = ["utf_16_le", "utf_16_be", "cp1252", "cp932"]
+_CONTROL_BYTES = bytes([*range(9), *range(14, 26)])
 _SAMPLE_BYTES = 2**20
 _MAX_DAMAGE = 0.1
 
@@ -41,19 +42,23 @@ def encoding_of(path: Path) -> str:
         while sample.isascii() and b"\0" not in sample and (more := file.read(_SAMPLE_BYTES)):
             sample = more
         sample += file.read(_SAMPLE_BYTES // 16)
-    if sample.count(b"\0") * 200 <= len(sample) and (plain := _utf8_or_legacy(sample)):
+    controls = len(sample) - len(sample.translate(None, _CONTROL_BYTES))
+    if controls * 100 <= len(sample) + 100 and (plain := _utf8_or_legacy(sample)):
         return plain
 
     from charset_normalizer import from_bytes
 
-    if match := from_bytes(sample, cp_isolation=_DETECTABLE).best():
+    match = from_bytes(sample, cp_isolation=_DETECTABLE).best()
+    # Almost any bytes are valid UTF-16, but not all of those are characters.
+    if match and "".join(str(match).split()).isprintable():
         return match.encoding
     raise NotText("it is not text in UTF-8, UTF-16, GB18030 or Big5")
 
 
 def read_text(path: Path) -> str:
     """The file's text, with its line ends as LF, and `DAMAGE` for a byte that cannot be read."""
-    return path.read_text(encoding_of(path), LENIENT)
+    text = path.read_bytes().decode(encoding_of(path), LENIENT)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _utf8_or_legacy(sample: bytes) -> str | None:

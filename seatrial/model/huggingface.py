@@ -25,7 +25,8 @@ def write_model(
     folder: Path, shape: Shape, context: int, weights: Iterable[tuple[str, Tensor]], eos: int | None
 ) -> None:
     """Holds one file's tensors at a time."""
-    places, total = {}, 0
+    places: dict[str, str] = {}
+    total = 0
     for number, tensors in enumerate(_files(weights, shape), 1):
         file = f"model-{number:05d}.safetensors"
         save_file(tensors, folder / file, metadata={"format": "pt"})
@@ -50,7 +51,7 @@ def read_model(folder: Path) -> tuple[Decoder, int]:
     """The model, ready to be evaluated, and the length of its context."""
     config = json.loads((folder / "config.json").read_bytes())
     shape = Shape.model_validate(config[_MARK]["shape"])
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in folder.glob("model*.safetensors"):
         tensors |= load_file(file)
     with torch.device("meta"):

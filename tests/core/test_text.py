@@ -11,6 +11,7 @@ TRADITIONAL = "臺灣位於東亞，四面環海。\n第二條"
     [
         *((SIMPLIFIED, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "gbk")),
         ("你好", "gbk"),
+        ("Plain English with no mark,\nin two lines.", "utf-16-le"),
         ("古字𠮷在此处出现", "gb18030"),
         (TRADITIONAL, "big5"),
         (TRADITIONAL, "gbk"),

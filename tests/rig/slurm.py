@@ -41,6 +41,9 @@ def one_node_slurm(folder):
         pytest.skip("Slurm is not installed: apt-get install slurmctld slurmd slurm-client")
     config = folder / "slurm.conf"
     config.write_text(_CONFIG.format(host=os.uname().nodename.partition(".")[0], folder=folder))
+    # Left to detect the host's cgroups, slurmd fails in a namespace. This plugin touches none.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "spool").mkdir()
     with namespace() as name:
         # Slurm's name look-ups find nothing on a host that has only loopback.
         ip("-n", name, "link", "add", "wire", "type", "veth", "peer", "loose-end")

@@ -158,7 +158,9 @@ def _records(file: CorpusFile) -> Iterator[tuple[Document, Any]]:
     limit = MAX_DOCUMENT_MIB * 2**20
     with file.path.open(encoding=encoding_of(file.path), errors=LENIENT) as lines:
         for number, line in enumerate(iter(lambda: lines.readline(limit + 1), ""), 1):
-            blank = Document(f"{file.source}:{number}", file.domain, "", lines.buffer.tell())
+            blank = Document(
+                f"{file.source}:{number}", file.domain, "", os.lseek(lines.fileno(), 0, os.SEEK_CUR)
+            )
             if len(line) > limit:
                 raise _too_large(blank.source)
             if line := line.strip().lstrip("\ufeff"):

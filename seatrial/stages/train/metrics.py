@@ -110,7 +110,7 @@ def _routing(steps: Sequence[Routing]) -> dict[str, float]:
 
 def _environment(ledger: Ledger) -> dict[str, str]:
     """As the workers found it, which may not be where this process runs."""
-    environment = {}
+    environment: dict[str, str] = {}
     if joined := ledger.joined:
         environment |= {
             "device": joined.device,
