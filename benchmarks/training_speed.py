@@ -53,29 +53,37 @@ def main() -> None:
     parser.add_argument("--litgpt-python", required=True, help="an environment with litgpt")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    overrides = ["preset=bench", "train.steps=24", *arguments.overrides]
+    overrides = ["preset=bench", "train.steps=16", *arguments.overrides]
 
     pythons = {"transformers": sys.executable, "litgpt": arguments.litgpt_python}
     seconds: dict[str, list[float]] = defaultdict(list)
-    mfus = []
+    peaks = []
     with tempfile.TemporaryDirectory() as home:
         for number in range(arguments.rounds):
             result, work = run_ours(overrides, Path(home) / str(number))
             seconds["seatrial"].append(result.metrics["train/step_seconds"])
-            mfus.append(result.metrics["train/mfu"])
+            peaks.append(result.metrics["train/peak_tflops"])
             for name, python in pythons.items():
                 for suffix in ("", ", our allocator settings"):
                     taken = run_peer(python, name, work, our_allocator=bool(suffix))
                     seconds[name + suffix].append(taken)
             print({name: round(taken[-1], 3) for name, taken in seconds.items()}, file=sys.stderr)
 
-    print(f"{result.environment['device']}; peak {result.metrics['train/peak_tflops']:.3g} TFLOP/s")
+    # The best of the rounds' peaks, so that a probe on a busy machine flatters nobody.
+    metrics = result.metrics
+    step_tflops = (
+        metrics["train/flops_per_token"]
+        * metrics["train/tokens"]
+        / metrics["train/steps_done"]
+        / 1e12
+    )
+    print(f"{result.environment['device']}; peak {max(peaks):.3g} TFLOP/s")
     print(
         "| trainer | seconds a step | MFU | seatrial's speed over it (range) |\n|---|---|---|---|"
     )
     for name, taken in seconds.items():
         ratios = [theirs / ours for theirs, ours in zip(taken, seconds["seatrial"], strict=True)]
-        mfu = statistics.median(ours / ratio for ours, ratio in zip(mfus, ratios, strict=True))
+        mfu = step_tflops / statistics.median(taken) / max(peaks)
         spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"| {name} | {statistics.median(taken):.3f} | {mfu:.2f} | {spread} |")
 

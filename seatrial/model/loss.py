@@ -10,7 +10,7 @@ from seatrial.model.collectives import gathered, summed
 from seatrial.model.split import Axis
 
 # A chunk of logits should stay in a CPU's cache, but be large enough to fill an accelerator.
-_CHUNK_LOGITS_ON_HOST = 2**21
+_CHUNK_LOGITS_ON_HOST = 2**22
 _CHUNK_LOGITS_ON_DEVICE = 2**28
 _ALONE = Axis()
 
