@@ -65,6 +65,8 @@ def workplace(tmp_path, monkeypatch):
         ("run model=llama_tiny parallel.sp=3", "Set parallel.sp=2"),
         ("run model=llama_tiny parallel.pp=5", "Set parallel.pp=4"),
         ("run parallel.offload=true parallel.zero=0", "Set parallel.zero=1"),
+        ("run parallel.overlap=true parallel.pp=2", "Set parallel.overlap=false"),
+        ("speedup model=moe_tiny parallel.ep=2", "Set speedup.dp=[2,4]"),
         ("run parallel.recompute=[0,9]", "names layer 9"),
         ("run parallel.recompute=some", "none, selective, full or a list of layers"),
         (

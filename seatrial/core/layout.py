@@ -78,7 +78,8 @@ class Layout(Spec):
         """Each stage's layers, so that the slowest has as few FLOPs as can be.
 
         The last stage also has the output head, which can outweigh several layers. Odd layers
-        go to the later stages, since the earlier ones hold more activations.
+        go to the later stages, since the earlier ones hold more activations. Each has a layer,
+        because ZeRO needs the same groups of weights on every stage.
         """
         if self.pp == 1:
             return [range(shape.layers)]
@@ -88,7 +89,7 @@ class Layout(Spec):
             even, odd = divmod(shape.layers - last, self.pp - 1)
             return [*[even] * (self.pp - 1 - odd), *[even + 1] * odd, last]
 
-        options = map(counts, range(shape.layers - self.pp + 2))
+        options = map(counts, range(1, shape.layers - self.pp + 2))
         best = min(options, key=lambda option: max(option[-2], option[-1] + head))
         return [range(*bounds) for bounds in pairwise([0, *accumulate(best)])]
 

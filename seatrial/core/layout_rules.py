@@ -10,6 +10,11 @@ from seatrial.core.spec import Precision
 
 def check_layout(layout: Layout, shape: Shape, seq_len: int, precision: Precision) -> None:
     _check_zero(layout, shape, precision)
+    if layout.overlap and layout.pp > 1:
+        raise BadInput(
+            f"parallel.overlap=true cannot be combined with parallel.pp={layout.pp}: a DeepSpeed "
+            "pipeline reduces its gradients after the last micro-batch. Set parallel.overlap=false."
+        )
     if layout.ep > 1 and not shape.experts:
         raise BadInput(
             f"parallel.ep={layout.ep} needs a model with experts. Set model=moe, or parallel.ep=1."

@@ -49,9 +49,9 @@ class TorchrunNodes(_Children):
 
     def start(self) -> None:
         spec, work = self._spec, self._work
-        first = spec.hosts[0].rpartition("@")[2] if spec.hosts else "127.0.0.1"
+        first_two = [host.rpartition("@")[2] for host in spec.hosts[:2]]
         for node in range(work.nodes):
-            arguments = (str(work.path), str(node), first, str(spec.port))
+            arguments = (str(work.path), str(node), str(spec.port), *first_two)
             command = tethered(
                 "seatrial.launch.node", *arguments, python=spec.python or sys.executable
             )

@@ -3,8 +3,10 @@
 import math
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -77,8 +79,9 @@ class SlurmNodes:
             srun_args=["--kill-on-bad-exit", "--cpu-bind=none"],
             additional_parameters={"no-requeue": True} | {k: v or True for k, v in options.items()},
         )
+        save_after = max(spec.minutes * 30, spec.minutes * 60 - 2 * spec.stop_seconds)
         try:
-            return str(executor.submit(_run_task, str(work.path), spec.port).job_id)
+            return str(executor.submit(_run_task, str(work.path), spec.port, save_after).job_id)
         except submitit.core.utils.FailedJobError as error:
             reason = " ".join(str(error).split())
             raise BadInput(f"Slurm refused the job: {reason}. Check launcher.*.") from None
@@ -90,7 +93,7 @@ class SlurmNodes:
         return self._queued
 
 
-def _run_task(job_file: str, port: int) -> None:
+def _run_task(job_file: str, port: int, save_after_seconds: float) -> None:
     """On a node. It reports through a file, as submitit's results are pickles and need sacct."""
     import submitit
 
@@ -98,8 +101,13 @@ def _run_task(job_file: str, port: int) -> None:
         JobFile.model_validate_json(Path(job_file).read_bytes()),
         submitit.JobEnvironment(),
     )
+    # Near the time limit, submitit would kill the ranks on this signal. They save instead.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    alarm = threading.Timer(save_after_seconds, work.stop_file.touch)
+    alarm.daemon = True
+    alarm.start()
     write_atomically(_status_file(work, place.node), "")
-    status = run_node(work, place.node, place.hostnames[0], port)
+    status = run_node(work, place.node, place.hostnames, port)
     write_atomically(_status_file(work, place.node), str(status))
     if status:
         raise RunFailed(f"torchrun exited with {status}")
@@ -130,9 +138,9 @@ def _cancel(attempt: Path, *, wait_first: bool = False) -> None:
     deadline = time.monotonic() + _CANCEL_SECONDS
     if not wait_first and _is_listed(attempt, job_id):
         # Ranks outlive a polite signal, in order to save.
-        for signal in (["--signal=KILL", "--full"], []):
+        for manner in (["--signal=KILL", "--full"], []):
             subprocess.run(
-                ["scancel", *signal, f"--name={_job_name(attempt)}", job_id], capture_output=True
+                ["scancel", *manner, f"--name={_job_name(attempt)}", job_id], capture_output=True
             )
     while time.monotonic() < deadline and _is_listed(attempt, job_id):
         time.sleep(1)

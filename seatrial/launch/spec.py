@@ -78,6 +78,7 @@ class Cluster:
             raise BadInput(
                 f"parallel.tp={tensor_ranks} does not divide the {ranks // nodes} ranks of a node, "
                 "and a tensor group must stay inside one. "
-                f"Set parallel.tp={math.gcd(tensor_ranks, ranks // nodes)}, or use fewer nodes."
+                f"Set parallel.tp={math.gcd(tensor_ranks, ranks // nodes)}, "
+                f"or launcher.ranks_per_node={tensor_ranks}."
             )
         return nodes

@@ -48,7 +48,7 @@ def _take_jobs(work: JobFile, emit: EventWriter) -> None:
 
             if job.checkpointing:  # other jobs have nothing to save, and may die at once
                 signal.signal(signal.SIGTERM, lambda *_: signalled.set())
-            train(job, rank, must_stop)
+            train(job, rank, must_stop if job.checkpointing else lambda: False)
         else:
             from seatrial.worker.scoring import score
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 from seatrial.core.files import folder_in_one_piece
@@ -18,6 +19,8 @@ def export(engine: Engine, spec: Export) -> None:
     write_shares(engine, ["weight"], shares)
     rank.barrier()
     if rank.index:
+        while shares.exists():  # merging a large model takes longer than a collective may
+            time.sleep(0.05)
         return
     files = [file_of(shares, index) for index in range(rank.world)]
     with folder_in_one_piece(spec.folder) as folder, open_shares(files) as (keys, read):

@@ -1,5 +1,5 @@
 import re
-from itertools import combinations_with_replacement, pairwise
+from itertools import combinations, pairwise
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,8 +19,9 @@ def test_no_other_cut_has_a_faster_slowest_stage(layers, pp, vocab):
         return max([*flops[:-1], flops[-1] + 6 * shape.hidden * vocab])
 
     stages = Layout(pp=pp).stages(shape, 16)
-    cuts = combinations_with_replacement(range(shape.layers + 1), pp - 1)
+    cuts = combinations(range(1, shape.layers), pp - 1)
     others = [[b - a for a, b in pairwise([0, *cut, shape.layers])] for cut in cuts]
+    assert all(stages)
     assert [layer for stage in stages for layer in stage] == list(range(shape.layers))
     assert slowest([len(stage) for stage in stages]) == min(map(slowest, others))
 

@@ -51,6 +51,15 @@ def test_a_killed_drivers_job_gives_way_and_ctrl_c_saves_and_empties_the_queue(
     assert list(saving.folder.glob("step-*"))
 
 
+def test_a_job_saves_before_its_time_limit(inside, tokens, tmp_path):
+    saving = Checkpointing(folder=tmp_path / "saved", every=0)
+    job = job_named("dense", tokens, tmp_path, steps=10**6, checkpointing=saving)
+    driver = start_driver(job, LauncherSpec(name="slurm", minutes=1), tmp_path, inside)
+    assert driver.communicate(timeout=300)[1] == ""
+    assert ledger_in(tmp_path).status == "interrupted"
+    assert list(saving.folder.glob("step-*"))
+
+
 def test_slurms_refusal_is_passed_on(inside, tokens, tmp_path):
     launcher = LauncherSpec(name="slurm", partition="nowhere")
     driver = start_driver(job_named("dense", tokens, tmp_path), launcher, tmp_path, inside)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from seatrial.core.errors import Diverged
+from seatrial.core.errors import BadInput, Diverged
 from seatrial.core.events import Event, Step
 from seatrial.core.files import write_csv
 from seatrial.core.jobs import TrainJob
@@ -27,8 +27,14 @@ def variants(
     spec: SpeedupSpec, train: TrainSpec, layout: Layout
 ) -> Iterator[tuple[str, TrainSpec, Layout]]:
     """Strong scaling keeps the global batch, and weak scaling each rank's share of it."""
+    if any(dp % layout.ep for dp in spec.dp):
+        raise BadInput(
+            f"parallel.ep={layout.ep} must divide every size in speedup.dp. "
+            f"Set speedup.dp=[{layout.ep},{2 * layout.ep}]."
+        )
+    train = train.model_copy(update={"compile": bool(train.compile)})
     for dp in sorted(set(spec.dp)):
-        # One ZeRO stage for all, or the default would change between the runs.
+        # Like compiling, the default ZeRO stage would change between the runs.
         wider = layout.model_copy(
             update={"dp": dp, "zero": 1 if layout.zero is None else layout.zero}
         )

@@ -24,7 +24,7 @@ def check_training(shape: Shape, train: TrainSpec, layout: Layout, cluster: Clus
 
 
 def _check_room(shape: Shape, layout: Layout, cluster: Cluster) -> None:
-    """Refuses only what cannot fit in any layout, before it drives the machine out of memory."""
+    """Refuses what these ranks could never hold, before the machine runs out of memory."""
     hardware = find_hardware(cluster.backend.name)
     shared = load_backend(cluster.backend.name).capabilities.ranks_share_device
     if not shared and layout.ranks > hardware.devices:
@@ -35,9 +35,15 @@ def _check_room(shape: Shape, layout: Layout, cluster: Cluster) -> None:
     # fp32 weights and two moments, plus gradients and working weights of 2 bytes or more each.
     needed = shape.params * (4 if layout.offload and not shared else 16)
     if needed > (room := hardware.memory_bytes * (1 if shared else layout.ranks)):
+        idle = not shared and layout.ranks < hardware.devices
+        fix = (
+            f"Set parallel.dp={hardware.devices} parallel.zero=3"
+            if idle
+            else "Choose a smaller model, such as a _tiny one"
+        )
         raise BadInput(
             f"{shape.params:,} parameters need at least {needed / 2**30:,.0f} GiB to train, and "
-            f"there are {room / 2**30:,.0f}. Choose a smaller model, such as a _tiny one."
+            f"there are {room / 2**30:,.0f}. {fix}."
         )
 
 
@@ -67,6 +73,9 @@ class Setup:
                 f"train.seq_len={self.train.seq_len}. Add documents, or lower train.seq_len."
             )
 
+        if (tokens := self.data.index.count("val")) <= self.layout.sp:
+            raise BadInput(f"The validation split has only {tokens} tokens. Raise data.val_share.")
+
     def shape(self, hidden: int) -> Shape:
         return shape_of(self.model, hidden, self.data.index.vocab, self.train.seq_len)
 
@@ -79,7 +88,8 @@ class Setup:
     def for_points(self) -> "Setup":
         """Every layout trains the same model, so small ones take one that always fits them."""
         dp = self.layout.dp if self.cluster.is_this_machine else 1
-        train = self.train.model_copy(update={"compile": False})
+        micro_batch = micro_batch_for(self.layout, self.train.global_batch, self.train.micro_batch)
+        train = self.train.model_copy(update={"compile": False, "micro_batch": micro_batch})
         return replace(self, layout=Layout(dp=dp), train=train)
 
     def compiles(self, shape: Shape, steps: int) -> bool:

@@ -58,7 +58,10 @@ def train_model(job: TrainJob, cluster: Cluster, out: Path, sink: Sink = ignore)
     if ledger.status == "diverged":
         raise Diverged(f"Training diverged: {_symptom(ledger)}. Lower train.lr from {job.lr:g}.")
     if ledger.status != "ok":
-        raise RunFailed("A worker was told to stop, and wrote a checkpoint.")
+        raise RunFailed(
+            "A signal or a time limit stopped the workers after a checkpoint. "
+            "The same command with the same out carries on."
+        )
     check_peak(findings := final_findings(job, ledger, out))
     return findings
 

@@ -100,8 +100,7 @@ def _announce_experts(model: Decoder, mesh: Mesh) -> str:
         def set_deepspeed_parallelism(self, *_: object) -> None:
             """The groups are ours, and made already."""
 
-    if model.blocks:  # a last stage may hold only the head
-        model.add_module("expert_marker", Marker())
+    model.add_module("expert_marker", Marker())
     return name
 
 
