@@ -1,4 +1,4 @@
-"""The peers of `training_speed.py`. `python peers.py NAME JOB_JSON` prints each step's seconds.
+"""The peers of `training_speed.py`. `python peers.py NAME JOB_JSON` steps once an input line.
 
 It imports nothing of seatrial, because litgpt needs an environment of its own.
 """
@@ -7,21 +7,34 @@ import json
 import sys
 import tempfile
 import time
-from itertools import pairwise
 from typing import Any
 
 import torch
+
+
+class Turns:
+    """Times each step, and waits for a line of input before the next."""
+
+    def wait(self) -> None:
+        input()
+        self._began = time.perf_counter()
+
+    def step_ended(self) -> None:
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        print("seconds", time.perf_counter() - self._began, flush=True)
+        self.wait()
 
 
 def random_rows(job: dict[str, Any], length: int) -> torch.Tensor:
     return torch.randint(job["shape"]["vocab"], (job["steps"] * job["global_batch"], length))
 
 
-def with_transformers(job: dict[str, Any]) -> list[float]:
+def with_transformers(job: dict[str, Any], turns: Turns) -> None:
     """The Trainer as it comes: SDPA attention, fused AdamW, clipping at 1."""
     import transformers
 
-    shape, ends = job["shape"], []
+    shape = job["shape"]
     config = transformers.LlamaConfig(
         num_hidden_layers=shape["layers"],
         hidden_size=shape["hidden"],
@@ -34,9 +47,7 @@ def with_transformers(job: dict[str, Any]) -> list[float]:
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:
-            if torch.accelerator.is_available():
-                torch.accelerator.synchronize()
-            ends.append(time.perf_counter())
+            turns.step_ended()
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -53,16 +64,15 @@ def with_transformers(job: dict[str, Any]) -> list[float]:
         rows = [{"input_ids": row, "labels": row} for row in random_rows(job, job["seq_len"])]
         model = transformers.LlamaForCausalLM(config)
         transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()]).train()
-    return [end - start for start, end in pairwise(ends)]
 
 
-def with_litgpt(job: dict[str, Any]) -> list[float]:
+def with_litgpt(job: dict[str, Any], turns: Turns) -> None:
     """What a step of `litgpt pretrain` does: its compiled GPT, its chunked loss, on Fabric."""
     import lightning
     from litgpt import GPT, Config
     from litgpt.utils import chunked_cross_entropy
 
-    shape, ends = job["shape"], []
+    shape = job["shape"]
     config = Config(
         n_layer=shape["layers"],
         n_embd=shape["hidden"],
@@ -90,11 +100,11 @@ def with_litgpt(job: dict[str, Any]) -> list[float]:
         fabric.clip_gradients(model, optimizer, max_norm=1.0)
         optimizer.step()
         optimizer.zero_grad()
-        loss.item()
-        ends.append(time.perf_counter())
-    return [end - start for start, end in pairwise(ends)]
+        turns.step_ended()
 
 
 if __name__ == "__main__":
     peer = {"transformers": with_transformers, "litgpt": with_litgpt}[sys.argv[1]]
-    print(json.dumps(peer(json.loads(sys.argv[2]))))
+    turns = Turns()
+    turns.wait()
+    peer(json.loads(sys.argv[2]), turns)

@@ -1,28 +1,37 @@
-"""`preset=bench` beside transformers' Trainer and litgpt, in interleaved rounds.
+"""`preset=bench` beside transformers' Trainer and litgpt, taking turns every two steps.
 
-Ours is the real command, with DeepSpeed, Prefect and MLflow. Overrides are passed on to it, and
-the peers get the same shape and batch.
+A shared machine's speed drifts within a minute, so all the trainers stay loaded, and one runs
+while the rest are paused. Of a turn's two steps, the second counts. Ours is the real command,
+with DeepSpeed, Prefect and MLflow. Overrides go to it, and the peers get its shape and batch.
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from seatrial.backends.registry import load_backend
-from seatrial.core.jobs import JobFile
-from seatrial.core.results import Result
-from seatrial.stages.train.ledger import WARM_UP_STEPS
+import psutil
+
+from seatrial.backends.registry import find_hardware, load_backend
+from seatrial.core.events import EventReader, Peak, Step, event_file, history
+from seatrial.core.jobs import JobFile, TrainJob
+from seatrial.worker.engine.config import DTYPES
+from seatrial.worker.peak import best_matmul_rate
+from seatrial.worker.rank import Rank
 
 PEERS = Path(__file__).with_name("peers.py")
+WARM_UP_TURNS = 2
+Turn = Callable[[], float]
 
 
-def run_ours(overrides: list[str], out: Path) -> tuple[Result, JobFile]:
+@contextmanager
+def ours(overrides: list[str], out: Path) -> Iterator[Turn]:
     command = [
         sys.executable,
         "-m",
@@ -32,60 +41,112 @@ def run_ours(overrides: list[str], out: Path) -> tuple[Result, JobFile]:
         f"home={out.parent}",
         f"out={out}",
     ]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    work = JobFile.model_validate_json((out / "train/attempts/1/jobs.json").read_bytes())
-    return Result.read(out), work
+    reader = EventReader(event_file(out / "train", attempt=1, rank=0))
+
+    def two_steps() -> float:
+        list(reader.new_events())
+        steps: list[Step] = []
+        while len(steps) < 2:
+            if trial.poll() is not None:
+                sys.exit(f"This ended early: {' '.join(command)}")
+            time.sleep(0.05)
+            steps += [event for event in reader.new_events() if isinstance(event, Step)]
+        return steps[1].seconds
+
+    def turn() -> float:
+        for process in processes:
+            process.resume()
+        seconds = two_steps()
+        for process in processes:
+            process.suspend()
+        return seconds
+
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as trial:
+        two_steps()
+        processes = [trial, *trial.children()]
+        try:
+            turn()
+            yield turn
+        finally:
+            for process in processes:
+                process.kill()
 
 
-def run_peer(python: str, name: str, work: JobFile, *, our_allocator: bool) -> float:
-    settings = load_backend(work.backend).environment(1)
-    allocator = {k: v for k, v in settings.items() if "ALLOC" in k and our_allocator}
-    command = [python, str(PEERS), name, work.jobs[0].model_dump_json()]
-    done = subprocess.run(command, env=os.environ | allocator, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return statistics.median(json.loads(done.stdout.splitlines()[-1])[WARM_UP_STEPS:])
+@contextmanager
+def peer(python: str, name: str, job: TrainJob, variables: dict[str, str]) -> Iterator[Turn]:
+    def turn() -> float:
+        assert process.stdin
+        assert process.stdout
+        print("\n", file=process.stdin, flush=True)  # two lines, for two steps
+        answers = (line.split()[1] for line in process.stdout if line.startswith("seconds "))
+        next(answers)
+        return float(next(answers))
+
+    command, pipe = [python, str(PEERS), name, job.model_dump_json()], subprocess.PIPE
+    with subprocess.Popen(
+        command, env=os.environ | variables, stdin=pipe, stdout=pipe, text=True
+    ) as process:
+        try:
+            yield turn
+        finally:
+            process.kill()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--litgpt-python", required=True, help="an environment with litgpt")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=20)
     arguments = parser.parse_args()
-    overrides = ["preset=bench", "train.steps=16", *arguments.overrides]
+    steps = 4 * (arguments.turns + WARM_UP_TURNS + 2)
 
-    pythons = {"transformers": sys.executable, "litgpt": arguments.litgpt_python}
-    seconds: dict[str, list[float]] = defaultdict(list)
-    peaks = []
-    with tempfile.TemporaryDirectory() as home:
-        for number in range(arguments.rounds):
-            result, work = run_ours(overrides, Path(home) / str(number))
-            seconds["seatrial"].append(result.metrics["train/step_seconds"])
-            peaks.append(result.metrics["train/peak_tflops"])
-            for name, python in pythons.items():
-                for suffix in ("", ", our allocator settings"):
-                    taken = run_peer(python, name, work, our_allocator=bool(suffix))
-                    seconds[name + suffix].append(taken)
-            print({name: round(taken[-1], 3) for name, taken in seconds.items()}, file=sys.stderr)
+    with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
+        out, overrides = (
+            Path(home) / "run",
+            ["preset=bench", f"train.steps={steps}", *arguments.overrides],
+        )
+        trainers = {"seatrial": stack.enter_context(ours(overrides, out))}
+        work = JobFile.model_validate_json((out / "train/attempts/1/jobs.json").read_bytes())
+        job, backend = work.jobs[0], load_backend(work.backend)
+        assert isinstance(job, TrainJob)
+        allocator = {
+            name: value for name, value in backend.environment(1).items() if "ALLOC" in name
+        }
+        for name, python in (("transformers", sys.executable), ("litgpt", arguments.litgpt_python)):
+            trainers[name] = stack.enter_context(peer(python, name, job, {}))
+            trainers[f"{name}, our allocator settings"] = stack.enter_context(
+                peer(python, name, job, allocator)
+            )
 
-    # The best of the rounds' peaks, so that a probe on a busy machine flatters nobody.
-    metrics = result.metrics
-    step_tflops = (
-        metrics["train/flops_per_token"]
-        * metrics["train/tokens"]
-        / metrics["train/steps_done"]
-        / 1e12
+        peaks = [event for event in history(out / "train") if isinstance(event, Peak)]
+        peak, rounds = peaks[0].flops_per_s, []
+        for number in range(WARM_UP_TURNS + arguments.turns):
+            rounds.append({name: turn() for name, turn in trainers.items()})
+            # The best of several probes, so that one at a busy moment flatters nobody.
+            if peaks[0].source == "measured" and number % 6 == 2:
+                peak = max(
+                    peak,
+                    best_matmul_rate(
+                        Rank(backend, backend.device(0), print), DTYPES[job.precision]
+                    ),
+                )
+    print(f"{find_hardware(work.backend).name}; peak {peak / 1e12:.3g} TFLOP/s")
+    print_table(
+        rounds[WARM_UP_TURNS:], job.tokens_per_step * job.shape.flops_per_token(job.seq_len) / peak
     )
-    print(f"{result.environment['device']}; peak {max(peaks):.3g} TFLOP/s")
+
+
+def print_table(rounds: list[dict[str, float]], seconds_at_peak: float) -> None:
     print(
-        "| trainer | seconds a step | MFU | seatrial's speed over it (range) |\n|---|---|---|---|"
+        "| trainer | seconds a step | MFU | seatrial is faster by (quartiles) |\n|---|---|---|---|"
     )
-    for name, taken in seconds.items():
-        ratios = [theirs / ours for theirs, ours in zip(taken, seconds["seatrial"], strict=True)]
-        mfu = step_tflops / statistics.median(taken) / max(peaks)
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {name} | {statistics.median(taken):.3f} | {mfu:.2f} | {spread} |")
+    for name in rounds[0]:
+        seconds = statistics.median(times[name] for times in rounds)
+        low, middle, high = statistics.quantiles(
+            times[name] / times["seatrial"] for times in rounds
+        )
+        ratio = f"{middle:.2f}× ({low:.2f} to {high:.2f})" if name != "seatrial" else ""
+        print(f"| {name} | {seconds:.3f} | {seconds_at_peak / seconds:.2f} | {ratio} |")
 
 
 if __name__ == "__main__":
