@@ -23,14 +23,14 @@ def steps_so_far(out: Path) -> list[Step]:
     return [event for event in history(out / "train") if isinstance(event, Step)]
 
 
-def cpu_seconds_at(step: int, trial: psutil.Popen, out: Path) -> tuple[float, float]:
-    """The time, and the CPU time of everything but the worker."""
+def clocks_at(step: int, trial: psutil.Popen, out: Path) -> tuple[float, float, float]:
+    """The time, and the CPU time of the trial's own process and of Prefect's server."""
     while len(steps_so_far(out)) < step:
         if trial.poll() is not None:
             sys.exit("The trial ended early.")
         time.sleep(0.5)
-    others = [trial, *(p for p in trial.children() if "seatrial.worker" not in p.cmdline())]
-    return time.monotonic(), sum(sum(process.cpu_times()[:2]) for process in others)
+    server = next(child for child in trial.children() if "uvicorn" in child.cmdline())
+    return time.monotonic(), sum(trial.cpu_times()[:2]), sum(server.cpu_times()[:2])
 
 
 def main() -> None:
@@ -46,15 +46,13 @@ def main() -> None:
             f"out={out}",
         ]
         with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as trial:
-            (began, before), (ended, after) = (
-                cpu_seconds_at(at, trial, out) for at in (FIRST, LAST)
-            )
+            before, after = [clocks_at(step, trial, out) for step in (FIRST, LAST)]
         steps = steps_so_far(out)[FIRST:LAST]
     between = sum(b.time - a.time - b.seconds for a, b in pairwise(steps))
-    events, others = between / (steps[-1].time - steps[0].time), (after - before) / (ended - began)
-    print(f"the worker, between steps: {events:.2%}")
-    print(f"the other processes' CPU time: {others:.2%}")
-    print(f"together, at most: {events + others:.2%} of a step")
+    wall, tracking, prefect = (end - start for start, end in zip(before, after, strict=True))
+    print(f"events, in the worker: {between / (steps[-1].time - steps[0].time):.2%}")
+    print(f"following them and tracking, at most: {tracking / wall:.2%}")
+    print(f"Prefect's idle server, at most: {prefect / wall:.2%}")
 
 
 if __name__ == "__main__":

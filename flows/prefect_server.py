@@ -21,6 +21,8 @@ _TEMPORARY = {
     "PREFECT_UI_ENABLED": "0",
     # A trial uses no blocks, and registering them is most of a first start.
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    # Nor automations, whose polling takes cores from the run that is being timed.
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
 }
 
 

@@ -14,7 +14,7 @@ from mlflow.exceptions import MlflowException
 from seatrial.core.results import Basis, Status
 from seatrial.tracking.runs import Reading, RunPath, RunTree
 
-_FLUSH_SECONDS = 3.0
+_FLUSH_SECONDS = 5.0
 _READINGS_A_BATCH = 1000
 _CREDENTIALS = re.compile(r"://[^/\s]*@")
 _log = logging.getLogger(__name__)

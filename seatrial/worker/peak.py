@@ -24,7 +24,8 @@ def find_peak(rank: Rank, precision: Precision) -> Peak:
     elif rank.local_index == 0:
         # One rank measures the device with everyone's threads while the others wait.
         threads = torch.get_num_threads()
-        torch.set_num_threads(rank.backend.host_threads())
+        # Under OMP_PROC_BIND a rank sees only its main thread's core, but it has more threads.
+        torch.set_num_threads(max(threads, rank.backend.host_threads()))
         mine = datasheet or best_matmul_rate(rank, DTYPES[precision])
         torch.set_num_threads(threads)
     return Peak(
