@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -42,7 +43,7 @@ def read_table(path: Path, required: Sequence[str]) -> list[Row]:
 
     wanted = {name.lower() for name in required}
     for separator in _SEPARATORS:
-        records = _records(path, text, separator)
+        records = _records(path, text, separator, _is_spaced(text, separator, required[-1]))
         try:
             header = next(
                 names
@@ -55,9 +56,20 @@ def read_table(path: Path, required: Sequence[str]) -> list[Row]:
     raise BadInput(f"{path} has no header with the columns {', '.join(required)}. Add one.")
 
 
-def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _is_spaced(text: str, separator: str, column: str) -> bool:
+    """If the header has a space after its separators, that space is no part of any cell."""
+    pattern = rf'{re.escape(separator)}( *)"?{re.escape(column)}"? *({re.escape(separator)}|$)'
+    header = re.search(pattern, text, re.IGNORECASE | re.MULTILINE)
+    return bool(header and header[1])
+
+
+def _records(
+    path: Path, text: str, separator: str, spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
     """The records that are not blank, each with the line on which it begins."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=spaced
+    )
     line = 1
     try:
         for cells in reader:

@@ -21,6 +21,7 @@ def cells_of(tmp_path, content):
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ", "),
         CLEAN.replace("question,A", " Question , a "),
         "期末考试,\n\n" + CLEAN,
         CLEAN.replace("\n", "\n,\n\n"),
@@ -29,6 +30,10 @@ def cells_of(tmp_path, content):
 )
 def test_a_file_as_people_save_it_gives_the_clean_cells(tmp_path, content):
     assert cells_of(tmp_path, content) == EXPECTED
+
+
+def test_a_space_that_only_a_cell_has_is_kept(tmp_path):
+    assert cells_of(tmp_path, "question,A\nq, x\n") == [{"question": "q", "a": " x"}]
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,7 @@ def _records(file: CorpusFile) -> Iterator[tuple[Document, Any]]:
             )
             if len(line) > limit:
                 raise _too_large(blank.source)
-            if line := line.strip().lstrip("\ufeff"):
+            if line := line.strip().lstrip("\ufeff").removesuffix(","):
                 try:
                     yield blank, json.loads(line, strict=False)
                 except (ValueError, RecursionError):

@@ -17,7 +17,7 @@ def test_normalising_keeps_punctuation_superscripts_and_code(text):
 
 
 def test_normalising_removes_what_cannot_be_seen():
-    assert normalise("\ufeffＡ１\u200b甲 \r\n\r\n\r\n\r\n乙\x00\ud800\n") == "A1甲\n\n乙"
+    assert normalise("\ufeffＡ１\u200b甲 \r\n\r\n\r\n\r\n\x1b[32m乙\x00\ud800\n") == "A1甲\n\n乙"
 
 
 @given(st.text())

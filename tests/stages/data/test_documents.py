@@ -78,7 +78,7 @@ def test_the_first_record_alone_does_not_choose_the_text_field(tmp_path):
 
 
 def test_a_broken_line_is_counted_and_costs_no_other(tmp_path):
-    lines = ['{"text": "一"}', "", '{"text": ', "[" * 100_000, '{"text": 3}', '{"text": "二"}']
+    lines = ['{"text": "一"},', "", '{"text": ', "[" * 100_000, '{"text": 3}', '{"text": "二"}']
     docs = read(tmp_path, {"d/x.jsonl": "\r\n".join(lines).encode("utf-8-sig")})
     assert [(doc.source[-1], doc.dropped or doc.text) for doc in docs] == [
         ("1", "一"), ("3", "unreadable"), ("4", "unreadable"), ("5", "unreadable"), ("6", "二"),
