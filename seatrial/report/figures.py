@@ -96,7 +96,7 @@ def _scores(result: Result) -> Iterator[Figure]:
         note = (
             f"{verdict} ({chance:.0%}); 95% interval {low:.1%} to {high:.1%}; "
             f"{metrics[f'{name}_micro']:.1%} over {metrics['eval/questions']:,} questions "
-            f"in {metrics['eval/subjects']} subjects"
+            f"in {metrics['eval/subjects']} subject{'s' * (metrics['eval/subjects'] != 1)}"
         )
         if how == "by letter":
             note += f"; {metrics['eval/mean_shots']:.1f} examples a prompt"

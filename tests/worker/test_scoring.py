@@ -4,8 +4,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from rig.data import prose
-from rig.jobs import TINY
-from rig.oracle import write_untrained
+from rig.jobs import MOE, PANGU, TINY
+from rig.oracle import load_plainly, write_untrained
 from seatrial.backends.cpu import CpuBackend
 from seatrial.core.errors import BadInput
 from seatrial.core.exam import Prediction, Prompting, Question, Subject
@@ -73,6 +73,20 @@ def test_log_probabilities_are_those_of_one_unpadded_pass(tmp_path, kind, batch_
         assert answer.prediction == max(letters, key=letters.get)
         assert list(answer.cloze_logprobs.values()) == pytest.approx(texts, abs=1e-4)
         assert answer.cloze_prediction == "ABCD"[per_byte.index(max(per_byte))]
+
+
+@pytest.mark.parametrize("shape", [MOE, PANGU], ids=["moe", "pangu"])
+def test_every_architecture_can_sit_the_exam(tmp_path, shape):
+    shape = shape.model_copy(update={"vocab": 300, "positions": 512 * shape.is_pangu})
+    vocabulary = train_tokenizer([prose(0, 2000)], 300)
+    vocabulary.save(tmp_path / "model")
+    model = load_plainly(write_untrained(tmp_path / "model", shape, context=512), shape)
+    for answer in sit(tmp_path / "model", shots=0):
+        logprobs = model(torch.tensor([vocabulary.tokenizer.encode(answer.prompt).ids]))[
+            0, -1
+        ].log_softmax(-1)
+        letters = {x: logprobs[vocabulary.tokenizer.token_to_id(x)].item() for x in "ABCD"}
+        assert answer.logprobs == pytest.approx(letters, abs=1e-4)
 
 
 def test_a_long_prompt_loses_whole_examples_before_it_loses_text(tmp_path):
