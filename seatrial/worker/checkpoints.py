@@ -58,8 +58,8 @@ def resume(engine: Engine, spec: Checkpointing) -> int:
                 Warned(message=f"The checkpoint {folder.name} is damaged and was passed over.")
             )
             continue
-        with open_shares(folder / name for name in manifest.sha256) as (_, read):
-            state.restore(engine, manifest.counters, read)
+        with open_shares(folder / name for name in manifest.sha256) as (keys, read):
+            state.restore(engine, manifest.counters, keys, read)
         return manifest.step
     return 0
 

@@ -9,6 +9,7 @@ from seatrial.core.files import folder_in_one_piece
 from seatrial.core.jobs import Export
 from seatrial.model.huggingface import write_model
 from seatrial.worker.engine.engine import Engine
+from seatrial.worker.engine.state import COPY
 from seatrial.worker.tensor_files import file_of, open_shares, write_shares
 
 
@@ -24,7 +25,9 @@ def export(engine: Engine, spec: Export) -> None:
         return
     files = [file_of(shares, index) for index in range(rank.world)]
     with folder_in_one_piece(spec.folder) as folder, open_shares(files) as (keys, read):
-        weights = ((key.removeprefix("weight/"), read(key)) for key in keys)
+        weights = (
+            (key.removeprefix("weight/"), read(key)) for key in keys if not key.endswith(COPY)
+        )
         eos = _copy_tokenizer(spec.tokenizer, folder) if spec.tokenizer else None
         write_model(folder, job.shape, job.seq_len, weights, eos)
     shutil.rmtree(shares)

@@ -4,7 +4,7 @@ DeepSpeed's own checkpoints are pickles, tied to one layout, so we go around the
 must make the same calls in the same order, since reading a split tensor is a collective.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -20,6 +20,8 @@ from seatrial.worker.engine.library import import_deepspeed
 
 Part = Literal["weight", "exp_avg", "exp_avg_sq"]
 PARTS: tuple[Part, ...] = ("weight", "exp_avg", "exp_avg_sq")
+COPY = ".copy"
+"""Ends the keys of a pipeline's second tied embedding, whose last bits drift from the first's."""
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -32,7 +34,7 @@ class Counters(Record):
 def share_of(engine: Engine, parts: Sequence[Part]) -> Iterator[tuple[str, Tensor]]:
     """The ranks that hold a tensor take turns to yield it, so that one rank yields each."""
     mesh, tensor = engine.mesh, engine.mesh.split.tensor
-    for turn, held in enumerate(held for held in engine.held if not held.is_copy):
+    for turn, held in enumerate(engine.held):
         replicas = mesh.expert_data if held.is_expert else mesh.data
         is_mine = (
             turn % (replicas.size * tensor.size) == replicas.index * tensor.size + tensor.index
@@ -42,7 +44,7 @@ def share_of(engine: Engine, parts: Sequence[Part]) -> Iterator[tuple[str, Tenso
             if held.shard:
                 whole = summed(held.shard.spread(whole), tensor)
             if is_mine:
-                yield f"{part}/{held.name}", whole.cpu()
+                yield _key(held, part), whole.cpu()
 
 
 def counters_of(engine: Engine) -> Counters:
@@ -63,9 +65,15 @@ def initialise(engine: Engine) -> None:
     _load(engine, ["weight"], draw)
 
 
-def restore(engine: Engine, counters: Counters, read: Callable[[str], Tensor]) -> None:
+def restore(
+    engine: Engine, counters: Counters, keys: Container[str], read: Callable[[str], Tensor]
+) -> None:
+    def saved(held: Held, part: Part) -> Tensor:
+        key = _key(held, part)
+        return read(key if key in keys else key.removesuffix(COPY))
+
     _start_adam(engine, counters.adam_steps)
-    _load(engine, PARTS, lambda held, part: read(f"{part}/{held.name}"))
+    _load(engine, PARTS, saved)
     if scaler := _dynamic_scaler(engine):
         vars(scaler).update(counters.loss_scaler)
 
@@ -85,6 +93,10 @@ def _load(engine: Engine, parts: Sequence[Part], whole: Callable[[Held, Part], T
         optimizer._partition_all_parameters()
     elif engine.zero:
         optimizer.update_lp_params()
+
+
+def _key(held: Held, part: Part) -> str:
+    return f"{part}/{held.name}{COPY * held.is_copy}"
 
 
 def _read(engine: Engine, weight: Any, part: Part) -> Tensor:
