@@ -1,4 +1,4 @@
-"""`seatrial plan`, which starts no server."""
+"""`seatrial plan`, and `seatrial scaling` on a table. They train nothing and start no server."""
 
 import shlex
 import sys
@@ -11,57 +11,75 @@ from seatrial.core.errors import BadInput
 from seatrial.core.files import check_writable, write_atomically
 from seatrial.core.results import CONFIG_FILE, RESULT_FILE, Findings, Result
 from seatrial.core.secrets import redact
-from seatrial.core.updates import Notice, Update
+from seatrial.core.updates import Notice, Sink, Update
 from seatrial.launch.turns import turn
 from seatrial.report.plan import print_plan
 from seatrial.report.summary import print_summary
 from seatrial.report.terminal import say
-from seatrial.stages.data.tokenizer import load_tokenizer
 from seatrial.stages.doctor.profile import chosen_profile, home_profile_file
 from seatrial.stages.doctor.stage import every_device, examine
 from seatrial.stages.plan.runs import predict_runs, read_runs
 from seatrial.stages.plan.stage import NothingFits
+from seatrial.stages.scaling.stage import fit_table
 from seatrial.stages.trial.planning import dry_run
+from seatrial.stages.trial.preflight import vocab_of
 from seatrial.stages.trial.reuse import with_recipe
 from seatrial.stages.trial.spec import Request, TrialSpec
 
 
 def run_plan(request: Request) -> int:
     request = with_recipe(request)
-    spec, out, notices = request.spec, request.out, []
-    check_writable(out, "out")
-    if (out / RESULT_FILE).exists() and not Result.read(out).command.startswith("seatrial plan"):
-        raise BadInput(f"out={out} holds a run that a plan would overwrite. Choose another out.")
-
-    def sink(update: Update) -> None:
-        if isinstance(update, Notice):
-            notices.append(update.text)
-
+    spec, out = request.spec, request.out
+    notices, sink = _begin(request, "plan")
     error = None
     try:
         if spec.plan.runs:
             findings = predict_runs(read_runs(spec.plan.runs), out / "plan")
         else:
-            vocab = (
-                load_tokenizer(spec.data.tokenizer).size if spec.data.tokenizer else spec.data.vocab
-            )
             hidden = spec.model.hidden or spec.scaling.candidates[0]
-            findings = dry_run(request, hidden, vocab, _profile(spec), out / "plan", sink)
+            findings = dry_run(request, hidden, vocab_of(spec), _profile(spec), out / "plan", sink)
     except NothingFits as failure:
         findings, error = failure.findings, str(failure)
-    result = _result(request, findings, notices, error)
-    result.write(out)
-    write_atomically(out / CONFIG_FILE, spec.to_yaml())
-    if spec.report.enabled:
-        from seatrial.report.page import write_page
-
-        write_page(result, out)
+    device = findings.environment.get("plan_device")
+    device = f"{device}, planned" if device else "no device"
+    result = _publish(request, findings, device, notices, error)
     if error:
         print(f"seatrial: {error}", file=sys.stderr)
         return NothingFits.exit_status
     print_plan(result, out)
     print_summary(result, out)
     return 0
+
+
+def run_fit(request: Request) -> int:
+    spec, (notices, sink) = request.spec, _begin(request, "fit")
+    budget = spec.train.budget_flops if request.user_set("train.budget_flops") else None
+    findings = fit_table(
+        spec.scaling, budget, request.out / "scaling", sink, is_alone=True
+    ).findings
+    print_summary(_publish(request, findings, "a table of runs", notices, None), request.out)
+    return 0
+
+
+def _begin(request: Request, what: str) -> tuple[list[str], Sink]:
+    """Gives a sink, and the list that its notices go to."""
+    out, notices = request.out, []
+    check_writable(out, "out")
+    if (out / RESULT_FILE).exists():
+        before = Result.read(out)
+        if (
+            not before.command.startswith(f"seatrial {request.command}")
+            or "corpus" in before.environment
+        ):
+            raise BadInput(
+                f"out={out} holds a run that a {what} would overwrite. Choose another out."
+            )
+
+    def sink(update: Update) -> None:
+        if isinstance(update, Notice):
+            notices.append(update.text)
+
+    return notices, sink
 
 
 def _profile(spec: TrialSpec) -> DeviceProfile:
@@ -85,16 +103,23 @@ def _profile(spec: TrialSpec) -> DeviceProfile:
     return profile
 
 
-def _result(request: Request, findings: Findings, notices: list[str], error: str | None) -> Result:
-    device = findings.environment.get("plan_device")
-    return Result(
+def _publish(
+    request: Request, findings: Findings, device: str, notices: list[str], error: str | None
+) -> Result:
+    result = Result(
         status="failed" if error else "ok",
         error=error,
-        command=shlex.join(["seatrial", "plan", *map(redact, request.overrides)]),
-        environment={"device": f"{device}, planned" if device else "no device"}
-        | {**findings.environment},
+        command=shlex.join(["seatrial", request.command, *map(redact, request.overrides)]),
+        environment={"device": device, **findings.environment},
         metrics=findings.metrics,
         basis=findings.basis,
         files={name: str(file.relative_to(request.out)) for name, file in findings.files.items()},
         notices=notices,
     )
+    result.write(request.out)
+    write_atomically(request.out / CONFIG_FILE, request.spec.to_yaml())
+    if request.spec.report.enabled:
+        from seatrial.report.page import write_page
+
+        write_page(result, request.out)
+    return result

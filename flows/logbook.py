@@ -15,6 +15,7 @@ from seatrial.launch.turns import turn
 from seatrial.report.page import write_page
 from seatrial.report.progress import ProgressDisplay
 from seatrial.report.terminal import say
+from seatrial.stages.train.spec import TrainSpec
 from seatrial.stages.trial.environment import describe_environment
 from seatrial.stages.trial.spec import Request, Stage
 from seatrial.stages.verdict.runs import NEEDED_FILES
@@ -120,6 +121,11 @@ class Logbook:
         origins = {f"origin.{key}": choice.origin for key, choice in choices.items()}
         self._tracker.describe((), {key: choice.value for key, choice in choices.items()}, origins)
 
+    def adopt(self, train: TrainSpec) -> None:
+        """From here on, the trial runs with what the pilots chose."""
+        self.request = self.request.with_spec(train=train)
+        self.spec = self.request.spec
+
     def close(self, status: Status, error: str | None) -> None:
         out = self.request.out
         result = self._result.model_copy(update={"status": status, "error": error})
@@ -156,7 +162,8 @@ class Logbook:
 
     def _settings(self, prefixes: tuple[str, ...]) -> dict[str, object]:
         chosen = {key: choice.value for key, choice in self._result.choices.items()}
-        settings = self.spec.settings | chosen
+        undecided = {"train.global_batch": None} if self.request.pilots_choose_batch else {}
+        settings = self.spec.settings | undecided | chosen
         return {k: v for k, v in settings.items() if k.startswith(prefixes) and v is not None}
 
 

@@ -17,7 +17,8 @@ from seatrial.stages.drill.stage import drill_findings, under_drill
 from seatrial.stages.emulation import labelled
 from seatrial.stages.evaluate import stage as exam
 from seatrial.stages.evaluate.models import find_model
-from seatrial.stages.pilot.stage import Pilots, run_pilots
+from seatrial.stages.pilot.gate import objection, stop
+from seatrial.stages.pilot.stage import Brief, Pilots, run_pilots
 from seatrial.stages.plan.estimate import Estimate
 from seatrial.stages.plan.stage import as_training, plan_errors
 from seatrial.stages.scaling.law import Law
@@ -33,7 +34,7 @@ from seatrial.stages.trial.planning import (
     trial_profile,
 )
 from seatrial.stages.trial.preflight import doctor_ranks
-from seatrial.stages.trial.recipe import Recipe, decide, freeze, full_shape, hindsight
+from seatrial.stages.trial.recipe import Recipe, as_piloted, decide, freeze, full_shape, hindsight
 
 # Prefect's cache keys miss changed code and changed files. The store does the caching.
 _task = task(cache_policy=NO_CACHE, persist_result=False)
@@ -78,11 +79,20 @@ def scaling(log: Logbook, setup: Setup) -> Law:
 
 @_task
 def pilot(log: Logbook, setup: Setup, law: Law | None) -> Pilots:
-    spec = log.spec
+    request, spec = log.request, log.spec
     with log.stage("pilot") as out:
         shape = full_shape(log.request, setup, law)
-        pilots = run_pilots(spec.pilot, spec.scaling, setup, shape, spec.store, out, log.sink)
+        corpus = (spec.data, spec.exam_probes() if request.arms else ())
+        brief = Brief(law, request.pilots_choose_batch, request.arms, corpus)
+        pilots = run_pilots(
+            spec.pilot, spec.scaling, setup, shape, spec.store, out, log.sink, brief
+        )
         log.record(pilots.findings)
+        if reason := objection(spec.pilot, pilots.best, pilots.checks):
+            has_begun = (request.out / RECIPE_FILE).exists()
+            if spec.pilot.gate and "train" in request.stages and not has_begun:
+                raise stop(reason, pilots.best)
+            log.sink(Notice(reason, is_urgent=True))
     return pilots
 
 
@@ -95,6 +105,7 @@ def forecast(log: Logbook, setup: Setup, law: Law | None, pilots: Pilots | None)
     if "speedup" not in log.request.stages:  # its runs have lengths and layouts of their own
         log.record_choices(recipe.choices)
     log.record(recipe.forecast)
+    log.adopt(as_piloted(setup.train, setup.layout, recipe.global_batch, recipe.mix))
     return recipe
 
 
@@ -144,11 +155,14 @@ def speedup(log: Logbook, setup: Setup, recipe: Recipe) -> None:
 
 
 @_task
-def evaluate(log: Logbook, trained: Path | None) -> None:
+def evaluate(log: Logbook, trained: Path | None, recipe: Recipe | None) -> None:
     spec = log.spec
     with log.stage("eval") as out:
         asked = exam.load_exam(spec.eval, spec.store, spec.data.seed)
         model = find_model(spec.eval.model or str(trained), spec.eval.step)
+        ranks = spec.parallel.ranks
         log.record(
-            exam.evaluate(spec.eval, asked, model, spec.cluster, out, log.sink, spec.parallel.ranks)
+            found := exam.evaluate(spec.eval, asked, model, spec.cluster, out, log.sink, ranks)
         )
+    if recipe and not spec.eval.model:
+        log.record(hindsight(recipe, found))

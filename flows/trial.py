@@ -1,5 +1,7 @@
 """The trial: doctor, data -> scaling -> pilot -> plan -> train -> eval -> report."""
 
+from dataclasses import replace
+
 from prefect import flow
 
 from seatrial.core.secrets import redacted
@@ -13,7 +15,7 @@ def trial(request: Request, trial_id: str) -> None:
     """The logbook writes the result and the report, however the trial ends."""
     stages = request.stages
     with open_logbook(request, trial_id) as log:
-        model = None
+        model = recipe = None
         device = tasks.doctor(log) if "doctor" in stages else None
         data = tasks.data(log) if "data" in stages else None
         if data and request.trains:
@@ -21,12 +23,13 @@ def trial(request: Request, trial_id: str) -> None:
             law = tasks.scaling(log, setup) if "scaling" in stages else None
             pilots = tasks.pilot(log, setup, law) if "pilot" in stages else None
             recipe = tasks.forecast(log, setup, law, pilots)
+            setup = replace(setup, train=log.spec.train)
             plan = tasks.plan(log, setup, recipe) if "plan" in stages else None
             model = tasks.train(log, setup, recipe, plan) if "train" in stages else None
             if "speedup" in stages:
                 tasks.speedup(log, setup, recipe)
         if "eval" in stages:
-            tasks.evaluate(log, model)
+            tasks.evaluate(log, model, recipe)
 
 
 # Prefect stores a flow's parameters.

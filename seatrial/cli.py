@@ -16,8 +16,8 @@ _TRIAL_COMMANDS = {
     "run": "the whole trial: doctor, data, scaling, pilot, plan, train, eval and the report",
     "doctor": "check the installation, and measure the devices and their links",
     "data": "clean, deduplicate and tokenise a corpus",
-    "scaling": "train a ladder of small models and fit a scaling law",
-    "pilot": "choose the learning rate with short runs",
+    "scaling": "fit a scaling law to a ladder of small models, or to your own table",
+    "pilot": "choose the rate, batch and data mix with short runs, and run ablations",
     "plan": "predict memory, speed and cost, and find the best layout; it trains nothing",
     "train": "train one model and export it",
     "drill": "train under injected faults, and measure what they cost",
@@ -32,6 +32,7 @@ examples:
   seatrial run -m backend=cpu,ascend_sim          two backends, and a verdict
   seatrial compare BASELINE_DIR CANDIDATE_DIR     does this cluster train as well as that one?
   seatrial plan model=telechat2_115b device=h100 plan.devices=1024
+  seatrial scaling scaling.table=runs.csv         fit a law to your own runs
   seatrial train parallel.dp=2 out=my-run         the same command resumes it
   seatrial config preset=small                    every key and its value
 
@@ -126,14 +127,20 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _trial(arguments: argparse.Namespace) -> int:
     from seatrial.compose import requests_for
     from seatrial.core.lifeline import REQUEST_VARIABLE
-    from seatrial.flows.session import run_one, run_requests
     from seatrial.stages.trial.spec import Request
 
     if request := os.environ.pop(REQUEST_VARIABLE, None):
+        from seatrial.flows.session import run_one
+
         return run_one(Request.model_validate_json(request))
-    return run_requests(
-        requests_for(arguments.command, arguments.overrides, multirun=arguments.multirun)
-    )
+    requests = requests_for(arguments.command, arguments.overrides, multirun=arguments.multirun)
+    if arguments.command == "scaling" and all(one.spec.scaling.table for one in requests):
+        from seatrial.flows.dry_run import run_fit
+
+        return max(map(run_fit, requests))
+    from seatrial.flows.session import run_requests
+
+    return run_requests(requests)
 
 
 def _plan(arguments: argparse.Namespace) -> int:

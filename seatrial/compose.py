@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from itertools import islice, product
 from pathlib import Path
@@ -23,6 +23,9 @@ from seatrial.core.errors import BadInput, suggest
 from seatrial.core.files import fresh_name
 from seatrial.core.secrets import redact
 from seatrial.launch.spec import BackendSpec
+from seatrial.stages.pilot.declared import MAX_ARMS, Declared, declared_arms
+from seatrial.stages.pilot.spec import Arm
+from seatrial.stages.pilot.variants import check_arm_key
 from seatrial.stages.trial.spec import Request, TrialSpec
 
 MAX_JOBS = 1000
@@ -31,7 +34,7 @@ _CONF = Path(str(resources.files("seatrial.conf")))
 _GROUPS = {
     folder.name: options
     for folder in _CONF.iterdir()
-    if (options := [file.stem for file in folder.glob("*.yaml")])
+    if (options := [file.stem for file in folder.glob("*.yaml")]) and folder.name != "ablation"
 }
 # Taken as typed. Hydra would reject 语料/法律 or a bracket, and read 007 as a number.
 _TEXT_KEYS = {
@@ -40,18 +43,22 @@ _TEXT_KEYS = {
     *("data.sensitive_words", "data.classifier", "data.scheduler"),
     *("recipe", "compare.baseline", "compare.rank_by", "device", "device.name"),
     *("schedule.timezone", "schedule.nightly.cron", "schedule.weekly.cron"),
+    *("scaling.table", "scaling.predict", "scaling.exclude", "train.mix"),
     *("plan.runs", "checkpoint.local", "checkpoint.durable"),
     *("eval.template", "eval.path", "eval.model", "eval.split"),
 }
-# None changes what is trained, so a drill ends with the weights of a plain run.
 _COMMAND_DEFAULTS = {
+    "pilot": ("pilot.ablations=all",),
+    # None changes what is trained, so a drill ends with the weights of a plain run.
     "drill": ("checkpoint.every=10", "faults.hang_seconds=5", "faults.isolate_after=null"),
 }
-_IMPLIED_GROUPS = {
-    "data.path": "data=folder",
-    "eval.path": "eval=ceval",
-    "eval.template": "eval=task",
-}
+_IMPLIED = (
+    ("data.path", "data=folder"),
+    ("eval.path", "eval=ceval"),
+    ("eval.template", "eval=task"),
+    ("scaling.budget_flops", "scaling.widths=null"),
+    ("scaling.budget_flops", "scaling.tokens=null"),
+)
 _TEXT_KEY = re.compile(r"\+*data\.text_key(?:\.([^=]+))?=(.*)")
 _UNQUOTED_WIDE_WORD = re.compile(r"""'[^']*'|"[^"]*"|([^\s,\[\]'"]*[^\x00-\x7f][^\s,\[\]'"]*)""")
 
@@ -88,7 +95,34 @@ def requests_for(
         )
         for (spec, chosen, varied), out in zip(jobs, outs, strict=True)
     ]
-    return _with_leaders(requests)
+    return _with_leaders([*map(_with_arms, requests)])
+
+
+def _with_arms(request: Request) -> Request:
+    arms: list[Arm] = []
+    for declared in declared_arms(request.spec.pilot.ablations * ("pilot" in request.stages)):
+        try:
+            arms += _expanded(declared, MAX_ARMS - len(arms))
+        except BadInput as error:
+            raise BadInput(f"{declared.file}, arm {declared.name}: {error}") from None
+    if twice := [arm.name for n, arm in enumerate(arms) if arm.name in [a.name for a in arms[:n]]]:
+        raise BadInput(f"pilot.ablations has two arms named {twice[0]}. Rename one.")
+    return request.model_copy(update={"arms": tuple(arms)})
+
+
+def _expanded(declared: Declared, room: int) -> Iterator[Arm]:
+    """An override with several values makes an arm of each."""
+    axes = [_values(one, multirun=True) for one in _with_one_text_key(declared.overrides)]
+    if math.prod(map(len, axes)) > room:
+        raise BadInput(f"there are more than {MAX_ARMS} arms. Declare fewer.")
+    for key in (keys := [_split(axis[0])[0] for axis in axes]):
+        check_arm_key(key)
+    for chosen in product(*axes):
+        settings = compose(chosen).settings
+        changes = {key: settings[key] for key in keys}
+        varied = [_split(one)[1] for one, axis in zip(chosen, axes, strict=True) if len(axis) > 1]
+        name = re.sub(r"[^\w.-]+", "_", "_".join([declared.name, *varied]))
+        yield Arm(name=name, changes=changes, is_shipped=declared.is_shipped)
 
 
 def _with_leaders(requests: Sequence[Request]) -> list[Request]:
@@ -110,7 +144,7 @@ def compose(overrides: Sequence[str]) -> TrialSpec:
     keys = [_split(override)[0] for override in overrides]
     implied = {
         _split(choice)[0]: choice
-        for key, choice in _IMPLIED_GROUPS.items()
+        for key, choice in _IMPLIED
         if key in keys and _split(choice)[0] not in keys and f"{key}=null" not in overrides
     }
     ConfigStore.instance().store(name="spec_defaults", node=_DEFAULTS.model_dump(mode="json"))

@@ -12,7 +12,7 @@ scaling:
   tokens: [7.5e4, 1.5e5, 3.0e5]
   candidates: [64, 96]
 pilot:
-  tokens: 1.5e5
+  ablations: [cleaning]
 train:
   budget_flops: 1.6e12
   seq_len: 160

@@ -4,8 +4,8 @@ preset_name: small
 data:
   vocab: 4096
 scaling:
-  widths: [32, 48, 64]
-  tokens: [2.5e5, 5.0e5, 1.0e6]
+  widths: [32, 48, 64, 96]
+  tokens: [5.0e5, 1.0e6, 2.0e6]
   candidates: [96, 128]
 train:
   budget_flops: 3.5e13

@@ -123,6 +123,15 @@ class Validated(_Event):
     seconds: float
 
 
+class Remixed(_Event):
+    """The domains' shares from the next step on, and the losses that led to them."""
+
+    event: Literal["remixed"] = "remixed"
+    step: int
+    shares: dict[str, float]
+    losses: dict[str, float]
+
+
 class Examined(_Event):
     event: Literal["examined"] = "examined"
     step: int
@@ -188,6 +197,7 @@ Event = (
     | Ready
     | Step
     | Validated
+    | Remixed
     | Examined
     | Saved
     | Scored

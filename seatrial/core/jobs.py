@@ -11,6 +11,8 @@ from seatrial.core.events import attempt_folder
 from seatrial.core.exam import Prompting, Subject
 from seatrial.core.faults import Fault, FaultSpec
 from seatrial.core.layout import Layout
+from seatrial.core.mix import MixLimits
+from seatrial.core.noise import NoiseSpec
 from seatrial.core.schedule import OptimizerSpec
 from seatrial.core.shape import Shape
 from seatrial.core.spec import Count, CountOrZero, Precision, Spec, UserPath
@@ -39,6 +41,13 @@ class Checkpointing(CheckpointSpec):
     folder: Path
     name: str = "run"
     """Of the run's folder in the durable tier."""
+
+
+class Trunk(Checkpointing):
+    """The stable phase that runs of several lengths share. Each goes on from the one before."""
+
+    fork: CountOrZero
+    """This run's last step at the stable rate. Nothing later is saved or loaded."""
 
 
 class Export(Spec):
@@ -101,6 +110,9 @@ class TrainingExam(Spec):
     every: CountOrZero = 0
     """It is also sat at the last step."""
 
+    def held_in(self, folder: Path) -> "TrainingExam":
+        return self.model_copy(update={"folder": folder.absolute()})
+
     def at(self, step: int) -> ScoreJob:
         places = {"model": self.folder / "model", "answers": self.folder / f"step-{step}"}
         return self.job.model_copy(update=places)
@@ -122,6 +134,14 @@ class TrainJob(Spec):
     layout: Layout
     val_sequences: Count
     val_every: CountOrZero = 0
+    val_tokens: Path | None = None
+    """Where the validation split is, if not in `tokens`."""
+    mix: dict[str, float] | None = None
+    """The domains' shares. Without it, the split is read as one stream."""
+    remix: MixLimits | None = None
+    """Within these, the shares are adjusted as it trains."""
+    noise: NoiseSpec = NoiseSpec()
+    trunk: Trunk | None = None
     compile: bool = False
     measure_peak: bool = False
     profiled_device: DeviceProfile | None = None
@@ -193,6 +213,21 @@ class JobFile(Spec):
     slots: int
     """How many ranks a host's cores are divided among. More than it runs leaves some idle."""
     jobs: list[Job]
+    lanes: list[list[int]] = []
+    """If given, the ranks form equal groups that work apart, each on these of the jobs."""
+
+    @property
+    def lane_size(self) -> int:
+        return len(self.places) // max(1, len(self.lanes))
+
+    def lane_of(self, rank: int) -> "JobFile":
+        """As the ranks of that lane see it."""
+        if not self.lanes:
+            return self
+        lane = rank // self.lane_size
+        places = self.places[lane * self.lane_size :][: self.lane_size]
+        jobs = [self.jobs[number] for number in self.lanes[lane]]
+        return self.model_copy(update={"places": places, "jobs": jobs, "lanes": []})
 
     @property
     def nodes(self) -> int:

@@ -29,6 +29,11 @@ class OptimizerSpec(Spec):
     """Gradients are scaled down to this global norm."""
 
 
+def last_stable_step(steps: int, spec: OptimizerSpec) -> int:
+    """Under `wsd`, runs with equally many steps of warm-up are the same up to here."""
+    return max(steps - round(spec.decay * steps), round(spec.warmup * steps))
+
+
 def lr_at(step: int, steps: int, peak: float, spec: OptimizerSpec) -> float:
     """The rate of a step, counted from 1."""
     warmup = round(spec.warmup * steps)
@@ -37,6 +42,6 @@ def lr_at(step: int, steps: int, peak: float, spec: OptimizerSpec) -> float:
     if spec.schedule == "cosine":
         height = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
     else:
-        decay = min(round(spec.decay * steps), steps - warmup)
+        decay = steps - last_stable_step(steps, spec)
         height = min(1.0, (steps - step) / decay) if decay else 1.0
     return peak * (spec.final_lr + (1 - spec.final_lr) * height)

@@ -7,6 +7,7 @@ from pydantic import model_validator
 from seatrial.core.spec import Count, CountOrZero, Positive, Share, Spec
 
 Architecture = Literal["llama", "pangu"]
+Activation = Literal["swiglu", "gelu"]
 
 
 class Shape(Spec):
@@ -26,6 +27,9 @@ class Shape(Spec):
     top_k: Count = 2
     capacity: Positive | None = None
     aux_weight: Share = 0.01
+    activation: Activation = "swiglu"
+    tied: bool = False
+    """PanGu-α has GELU and tied embeddings, whatever these two say."""
 
     @model_validator(mode="after")
     def _is_buildable(self) -> Self:
@@ -46,12 +50,22 @@ class Shape(Spec):
             )
         if self.experts and self.is_pangu:
             raise ValueError("PanGu-α has no experts. Set model.experts=0, or use a moe model.")
+        if self.experts and not self.is_gated:
+            raise ValueError("Experts are SwiGLU. Set model.activation=swiglu, or model.experts=0.")
         return self
 
     @property
     def is_pangu(self) -> bool:
         """Learned positions, LayerNorm, biases, GELU, tied embeddings, and a query layer on top."""
         return self.architecture == "pangu"
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation == "swiglu" and not self.is_pangu
+
+    @property
+    def is_tied(self) -> bool:
+        return self.tied or self.is_pangu
 
     @property
     def query_width(self) -> int:
@@ -71,7 +85,7 @@ class Shape(Spec):
         matrices = self.layers * self._block_weights(self.experts) + self.vocab * self.hidden
         norms = (2 * self.layers + 1) * self.hidden
         if not self.is_pangu:
-            return matrices + norms + self.vocab * self.hidden
+            return matrices + norms + self.vocab * self.hidden * (not self.tied)
         biases = self.query_width + 2 * self.kv_width + self.ffn + 2 * self.hidden
         return matrices + 2 * norms + self.layers * biases + 2 * self.positions * self.hidden
 
@@ -93,7 +107,7 @@ class Shape(Spec):
 
     def _block_weights(self, experts: int) -> int:
         attention = 2 * self.hidden * (self.query_width + self.kv_width)
-        feed_forward = (2 if self.is_pangu else 3) * self.hidden * self.ffn
+        feed_forward = (3 if self.is_gated else 2) * self.hidden * self.ffn
         if self.experts:
             return attention + experts * feed_forward + self.experts * self.hidden
         return attention + feed_forward

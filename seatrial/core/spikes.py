@@ -1,7 +1,11 @@
-"""A spike is a run of steps whose loss is far above that of the steps before it."""
+"""A spike is a run of steps whose loss is far above that of the steps before it.
+
+Brief ones that keep coming back at about one height are the data's: batches from a hard domain.
+"""
 
 import math
 import statistics
+from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Iterable
 
@@ -10,11 +14,26 @@ class SpikeCounter:
     WINDOW = 32
     DEVIATIONS = 6
     MIN_RISE = 0.1
+    BRIEF_STEPS = 3
+    RECURRING = 8
+    TIMES_THE_USUAL_RISE = 4
 
     def __init__(self, recent: Iterable[float] = ()) -> None:
-        self.count = 0
+        self._lasting = self._length = 0
+        self._latest = 0.0
+        self._rises: list[float] = []
+        """Of the brief ones, in order of size."""
         self.recent: deque[float] = deque(recent, maxlen=self.WINDOW)
-        self._in_spike = False
+
+    @property
+    def count(self) -> int:
+        return self._lasting + len(self._rises) - self.hard_batches
+
+    @property
+    def hard_batches(self) -> int:
+        if len(rises := self._rises) < self.RECURRING:
+            return 0
+        return bisect_right(rises, self.TIMES_THE_USUAL_RISE * rises[len(rises) // 2])
 
     def is_high(self, loss: float) -> bool:
         if len(self.recent) < self.WINDOW // 2:
@@ -27,7 +46,11 @@ class SpikeCounter:
     def add(self, loss: float) -> None:
         if not 0 < loss < math.inf:
             return
-        high = self.is_high(loss)
-        self.count += high and not self._in_spike
-        self._in_spike = high
+        self._length = self._length + 1 if self.is_high(loss) else 0
+        if self._length == 1:
+            self._latest = loss - statistics.median(self.recent)
+            insort(self._rises, self._latest)
+        elif self._length == self.BRIEF_STEPS + 1:
+            self._rises.remove(self._latest)
+            self._lasting += 1
         self.recent.append(loss)

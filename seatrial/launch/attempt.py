@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 from seatrial.core.errors import RunFailed
@@ -41,12 +42,35 @@ def run_jobs(
 ) -> None:
     """Runs jobs of equally many ranks as a new attempt. `listen` hears the launcher and rank 0."""
     (ranks,) = {job.ranks for job in jobs}
-    count, folder = cluster.nodes_for(ranks), folder.absolute()
-    places = [Place(node=n, slot=slot) for n in range(count) for slot in range(ranks // count)]
-    with nodes_of(cluster, count, folder) as nodes, closing(Attempt(folder, listen)) as attempt:
-        hosts = nodes.hosts(FaultSpec().start_seconds)
-        require_all(nodes, hosts)
-        work = attempt.job_file(jobs, cluster, places, hosts, slots)
+    _run([jobs], ranks // cluster.nodes_for(ranks), cluster, folder, listen, slots)
+
+
+def run_lanes(
+    lanes: Sequence[Sequence[Job]], cluster: Cluster, folder: Path, listen: Listener, a_node: int
+) -> None:
+    """Runs the lanes side by side, `a_node` on each node. `listen` hears each one's first rank."""
+    (ranks,) = {job.ranks for lane in lanes for job in lane}
+    _run(lanes, a_node * ranks, cluster, folder, listen, None)
+
+
+def _run(
+    lanes: Sequence[Sequence[Job]],
+    ranks_a_node: int,
+    cluster: Cluster,
+    folder: Path,
+    listen: Listener,
+    slots: int | None,
+) -> None:
+    jobs, numbers, folder = [job for lane in lanes for job in lane], count(), folder.absolute()
+    ranks = range(len(lanes) * jobs[0].ranks)
+    places = [Place(node=rank // ranks_a_node, slot=rank % ranks_a_node) for rank in ranks]
+    with (
+        nodes_of(cluster, places[-1].node + 1, folder) as nodes,
+        closing(Attempt(folder, listen)) as attempt,
+    ):
+        require_all(nodes, hosts := nodes.hosts(FaultSpec().start_seconds))
+        shared_out = {"lanes": [[next(numbers) for _ in lane] for lane in lanes]}
+        work = attempt.job_file(jobs, cluster, places, hosts, slots).model_copy(update=shared_out)
         if interruption := attempt.run(work, nodes, cluster, FaultSpec()):
             raise attempt.failure(interruption)
 
@@ -60,7 +84,7 @@ class Attempt:
         self._own_folder = attempt_folder(folder, self._number)
         self._own_folder.mkdir(parents=True)
         self._record = EventWriter(event_file(folder, self._number, None))
-        self._reader = EventReader(event_file(folder, self._number, 0))
+        self._readers: list[EventReader] = []
         self.note(Launched(is_restart=is_restart))
 
     def note(self, event: Event) -> None:
@@ -91,7 +115,8 @@ class Attempt:
     ) -> Interrupted | None:
         """What went wrong, or None if every rank ended well. No rank is left running."""
         write_atomically(work.path, work.model_dump_json(indent=1))
-        pulses = Pulses(work, patience)
+        pulses, firsts = Pulses(work, patience), range(0, len(work.places), work.lane_size)
+        self._readers = [EventReader(event_file(self._folder, self._number, n)) for n in firsts]
         try:
             nodes.order(work.path)
             failure = self._follow(work, nodes, pulses, math.inf)
@@ -143,8 +168,9 @@ class Attempt:
         return None
 
     def _pass_on(self) -> None:
-        for event in self._reader.new_events():
-            self._listen(event)
+        for reader in self._readers:
+            for event in reader.new_events():
+                self._listen(event)
 
 
 def _loss_of(node: int, work: JobFile, nodes: Nodes) -> Interrupted:

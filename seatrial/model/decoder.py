@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
+from seatrial.core.noise import NoiseSpec
 from seatrial.core.shape import Shape
 from seatrial.model.attention import Attention, Positions, QueryAttention
 from seatrial.model.collectives import tensor_parallel
@@ -48,7 +50,7 @@ class Block(nn.Module):
         self.ffn: nn.Module
         if shape.experts:
             self.ffn = Experts(shape, split, layer, routing)
-        elif shape.is_pangu:
+        elif not shape.is_gated:
             self.ffn = GeluMlp(shape, split.tensor)
         else:
             self.ffn = SwiGlu(shape, split.tensor, selective)
@@ -65,6 +67,8 @@ class Decoder(nn.Module):
         super().__init__()
         self.shape, self.split = shape, split or Split()
         self.routing = RoutingRecord()
+        self.noise = NoiseSpec()
+        """The engine sets it for a training step alone."""
         split = self.split
         if split.is_first:
             self.embed = Embedding(shape, split.tensor)
@@ -74,7 +78,7 @@ class Decoder(nn.Module):
         if split.is_last:
             self.norm = nn.Identity() if shape.is_pangu else norm_for(shape)
             self.head = Head(shape, split.tensor)
-            if shape.is_pangu and split.is_first:
+            if shape.is_tied and split.is_first:
                 self.head.weight = self.embed.weight
 
     def forward(
@@ -82,7 +86,7 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """From tokens, or the stage before's output, to what the head reads or to its loss."""
         if self.split.is_first:
-            x = self.embed(x)
+            x = _noised(self.embed(x), self.noise.embeddings)
         positions = Positions.of(x, self.shape, self.split.sequence, visibility)
         if self.split.is_first and self.positions is not None:
             x = x + self.positions(positions.index)
@@ -90,6 +94,7 @@ class Decoder(nn.Module):
         nested = self.split.layout.zero == 3
         for block in self.blocks.values():
             x = recomputed(block.recompute == "full", block, x, positions, nested=nested)
+            x = _noised(x, self.noise.hidden)
         if not self.split.is_last:
             return x
         return self.norm(x) if targets is None else self.head(self.norm(x), targets)
@@ -104,5 +109,12 @@ class Decoder(nn.Module):
             module = self.get_submodule(owner)
             is_split = isinstance(module, Sharded) and module.axis.size > 1
             shard = module.shards.get(attribute) if is_split else None  # type: ignore[operator, union-attr]
-            is_copy = self.shape.is_pangu and name == "head.weight"
+            is_copy = self.shape.is_tied and name == "head.weight"
             yield Held("embed.weight" if is_copy else name, parameter, shard, is_copy)
+
+
+def _noised(x: Tensor, strength: float) -> Tensor:
+    if not strength:
+        return x
+    size = x.detach().float().square().mean(-1, keepdim=True).sqrt()
+    return x + torch.randn_like(x) * (strength * size).to(x.dtype)

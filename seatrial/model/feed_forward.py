@@ -23,8 +23,8 @@ class SwiGlu(nn.Module):
 class GeluMlp(nn.Module):
     def __init__(self, shape: Shape, tensor: Axis) -> None:
         super().__init__()
-        self.up = ColumnLinear(shape.hidden, [shape.ffn], tensor, bias=True)
-        self.down = RowLinear(shape.ffn, shape.hidden, tensor, bias=True)
+        self.up = ColumnLinear(shape.hidden, [shape.ffn], tensor, bias=shape.is_pangu)
+        self.down = RowLinear(shape.ffn, shape.hidden, tensor, bias=shape.is_pangu)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.gelu(self.up(x), approximate="tanh"))

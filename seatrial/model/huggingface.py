@@ -1,7 +1,8 @@
 """The decoder as a Hugging Face folder, written and read without `transformers`.
 
-Dense models are saved as Llama and those with experts as Mixtral. `transformers` has no class
-with PanGu-α's query layer, so that model keeps our names and only seatrial loads it.
+Dense models are saved as Llama, or with GELU as Arcee, which is Llama without the gate. Those with
+experts are saved as Mixtral. `transformers` has no class with PanGu-α's query layer, so that model
+keeps our names and only seatrial loads it.
 """
 
 import json
@@ -73,13 +74,13 @@ def _config(shape: Shape, context: int) -> dict[str, object]:
     }
     if shape.is_pangu:
         return ours | {"model_type": "seatrial_pangu"}
-    family = "Mixtral" if shape.experts else "Llama"
+    family = "Mixtral" if shape.experts else "Llama" if shape.is_gated else "Arcee"
     routing = {"num_local_experts": shape.experts, "num_experts_per_tok": shape.top_k}
     return ours | {
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),
-        "hidden_act": "silu",
-        "tie_word_embeddings": False,
+        "hidden_act": "silu" if shape.is_gated else "gelu_pytorch_tanh",
+        "tie_word_embeddings": shape.tied,
         "num_hidden_layers": shape.layers,
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
@@ -127,6 +128,7 @@ def _parts(name: str, shape: Shape) -> dict[str, int | None]:
         "attention.out": {"self_attn.o_proj": None},
         "ffn_norm": {"post_attention_layernorm": None},
         "ffn.gate_up": {"mlp.gate_proj": shape.ffn, "mlp.up_proj": shape.ffn},
+        "ffn.up": {"mlp.up_proj": None},
         "ffn.down": {"mlp.down_proj": None},
         "ffn.router": {"block_sparse_moe.gate": None},
         "gate_up": {f"{moe}.w1": shape.ffn, f"{moe}.w3": shape.ffn},

@@ -4,13 +4,12 @@ import io
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
 from numpy.typing import NDArray
 
 Columns = Mapping[str, NDArray[np.float64]]
@@ -37,6 +36,8 @@ class Chart:
     caption: str
     svg: str = ""
     is_wide: bool = False
+    key: list[tuple[str, str]] = field(default_factory=list)
+    """Colours and what they stand for. The page writes it, since it may hold users' text."""
 
 
 def loss_chart(steps: Columns, validation: Columns | None, predicted: float | None) -> Chart:
@@ -58,47 +59,6 @@ def step_chart(
     with axes_of(chart, "step", "") as axes:
         _curve(axes, step, values)
         axes.set_ylim(bottom=0)
-    return chart
-
-
-def scaling_chart(points: Columns, metrics: Mapping[str, float]) -> Chart:
-    chart = Chart(
-        "Scaling law", "Dots are measured runs. Dashed lines are the fitted law (modelled)."
-    )
-    e, a, b, alpha, beta = (metrics[f"scaling/{name}"] for name in ("E", "A", "B", "alpha", "beta"))
-    full = metrics.get("train/tokens", 0) if "train/val_loss" in metrics else 0
-    span = np.geomspace(points["tokens"].min(), max(points["tokens"].max(), full))
-    widths = np.unique(points["hidden"])
-    with axes_of(chart, "training tokens", "validation loss") as axes:
-        for rung, width in enumerate(widths):
-            rows, colour = points["hidden"] == width, _RUNGS[rung * len(_RUNGS) // len(widths)]
-            law = e + a / points["params"][rows][0] ** alpha + b / span**beta
-            axes.plot(span, law, "--", c=colour, lw=1)
-            label = f"width {width:.0f}"
-            axes.plot(
-                points["tokens"][rows], points["loss"][rows], "o", c=colour, ms=5, label=label
-            )
-        if full and "scaling/predicted_loss" in metrics:
-            predicted = metrics["scaling/predicted_loss"]
-            axes.plot(full, predicted, "D", c=MODELLED, mfc="none", label="full run, predicted")
-            axes.plot(
-                full, metrics["train/val_loss"], "*", c=INK, ms=11, label="full run, measured"
-            )
-        _log_x(axes, np.unique([*points["tokens"], *([full] if full else [])]))
-        axes.xaxis.set_major_formatter(EngFormatter(places=1, sep=""))
-        axes.legend(fontsize=9)
-    return chart
-
-
-def pilot_chart(runs: Columns) -> Chart:
-    chart = Chart("Pilots", "The best rate is scaled to the full model's width. A cross diverged.")
-    with axes_of(chart, "peak learning rate", "validation loss") as axes:
-        axes.plot(runs["lr"], runs["loss"], "o-", c=MEASURED)
-        diverged = runs["lr"][np.isnan(runs["loss"])]
-        at_top = axes.get_xaxis_transform()
-        axes.plot(diverged, np.full(len(diverged), 0.96), "x", c=MODELLED, transform=at_top)
-        _log_x(axes, runs["lr"])
-        axes.xaxis.set_major_formatter("{x:.2g}")
     return chart
 
 
@@ -139,7 +99,6 @@ def _curve(axes: Axes, x: NDArray[np.float64], y: NDArray[np.float64], label: st
     axes.plot(middle, mean, c=MEASURED, lw=1, label=label, marker="." if len(x) < 30 else "")
 
 
-def _log_x(axes: Axes, ticks: NDArray[np.float64]) -> None:
-    axes.set_xscale("log")
-    axes.set_xticks(ticks)
-    axes.xaxis.set_minor_formatter(NullFormatter())
+def cross_out(axes: Axes, x: NDArray[np.float64]) -> None:
+    """Marks runs that diverged, along the top."""
+    axes.plot(x, np.full(len(x), 0.96), "x", c=MODELLED, transform=axes.get_xaxis_transform())

@@ -65,8 +65,16 @@ def _figure(result: Result, name: str, label: str, form: str, note: str = "") ->
 def _learning(result: Result) -> Iterator[Figure]:
     size = "{train/params:,} parameters, {train/tokens:,} tokens"
     yield from _figure(result, "train/val_loss", "Validation loss", ".3f", size)
-    miss = "made before the run; off by {scaling/prediction_error:+.1%}"
-    yield from _figure(result, "scaling/predicted_loss", "Predicted loss", ".3f", miss)
+    for name, label, error in (
+        ("loss", "Predicted loss", "prediction_error"),
+        ("bits_per_byte", "Predicted bits a byte", "bits_per_byte_error"),
+    ):
+        name, error, notes = f"scaling/predicted_{name}", f"scaling/{error}", []
+        if f"{name}_low" in result.metrics:
+            notes.append(f"90% interval {{{name}_low:.3f}} to {{{name}_high:.3f}}")
+        if error in result.metrics:
+            notes.append(f"made before the run; off by {{{error}:+.1%}}")
+        yield from _figure(result, name, label, ".3f", "; ".join(notes))
 
 
 def _speed(result: Result) -> Iterator[Figure]:
@@ -192,10 +200,39 @@ def _preparation(result: Result) -> Iterator[Figure]:
     reused = "; reused from the store" if result.metrics.get("data/reused") else ""
     yield from _figure(result, "data/tokens", "Tokens of data", ",", kept + reused)
     if "train/steps" not in result.files:
-        law = "tokens exponent {scaling/beta:.3f}; E {scaling/E:.3f}"
-        yield from _figure(result, "scaling/alpha", "Size exponent", ".3f", law)
+        yield from _law(result)
         best = "its validation loss was {pilot/best_loss:.3f}"
         yield from _figure(result, "pilot/best_lr", "Best pilot's rate", "g", best)
+        for name in (name for name in result.metrics if name.endswith("/outcome")):
+            arm = name.removesuffix("/outcome")
+            outcome = ("worse", "no detectable difference", "better")[int(result.metrics[name]) + 1]
+            interval = (
+                f"{outcome}; 95% interval {{{arm}/change_low:+.2%}} to {{{arm}/change_high:+.2%}}"
+            )
+            label = arm.replace("pilot/", "Pilot ")
+            yield from _figure(result, f"{arm}/change", label, "+.2%", interval)
+            if f"{arm}/change" not in result.metrics:
+                yield Figure(label, outcome, result.basis.get(name, ""), "a run diverged")
+    for name in (name for name in result.metrics if name.endswith("/training_saved")):
+        interval = f"to the same held-out bits a byte; {{{name}_low:.0%}} to {{{name}_high:.0%}}"
+        yield from _figure(
+            result, name, f"Training saved, against {name.split('/')[1]}", ".0%", interval
+        )
+
+
+def _law(result: Result) -> Iterator[Figure]:
+    budget = "for {scaling/budget_flops:.3g} FLOPs; "
+    for name, label, form, note in (
+        ("E", "Irreducible loss", ".3f", ""),
+        ("alpha", "Size exponent", ".3f", ""),
+        ("beta", "Tokens exponent", ".3f", ""),
+        ("optimal_params", "Optimal parameters", ".3g", budget),
+        ("optimal_tokens", "Optimal tokens", ".3g", budget),
+    ):
+        note += f"90% interval {{scaling/{name}_low:{form}}} to {{scaling/{name}_high:{form}}}"
+        yield from _figure(result, f"scaling/{name}", label, form, note)
+    form = "of a fit to the smaller ones; {scaling/points} runs in all"
+    yield from _figure(result, "scaling/holdout_error", "Error on the largest runs", ".1%", form)
 
 
 def _devices(result: Result) -> Iterator[Figure]:

@@ -13,12 +13,13 @@ from seatrial.core.errors import BadInput
 from seatrial.core.files import write_atomically
 from seatrial.core.readings import Readings
 from seatrial.core.results import Result
-from seatrial.report import charts, doctor_charts, plan_charts
+from seatrial.report import charts, doctor_charts, pilot_charts, plan_charts, scaling_charts
 from seatrial.report.figures import caveats, exam_title, headline_figures
 from seatrial.report.summary import REPORT_FILE
 from seatrial.report.templates import render
 from seatrial.report.timeline_chart import timeline_chart
 from seatrial.stages.data.account import Account
+from seatrial.stages.pilot.record import PilotRecord
 from seatrial.stages.plan.record import Plan
 from seatrial.stages.train.stability import Timeline
 
@@ -36,6 +37,9 @@ def write_page(result: Result, folder: Path) -> Path:
         plan = Plan.model_validate_json(text) if text else None
         text = _text(result, folder, "data/account")
         account = Account.model_validate_json(text) if text else None
+        text = _text(result, folder, "pilot/pilots")
+        pilots = PilotRecord.model_validate_json(text) if text else None
+        points = _columns(result, folder, "scaling/points")
         html = render(
             "page.html.jinja",
             plan=plan,
@@ -50,7 +54,9 @@ def write_page(result: Result, folder: Path) -> Path:
             caveats=caveats(result),
             figures=headline_figures(result),
             training=list(_training_charts(result, folder)),
-            forecast=list(_forecast_charts(result, folder)),
+            forecast=list(scaling_charts.charts_of(points, result)) if points else [],
+            pilots=pilots,
+            piloting=list(pilot_charts.charts_of(_columns(result, folder, "pilot/runs"), pilots)),
             time_items=_time_items(result),
             account=account,
             subjects=_json(result, folder, "eval/subjects"),
@@ -92,13 +98,6 @@ def _training_charts(result: Result, folder: Path) -> Iterator[charts.Chart]:
             ),
         ):
             yield charts.step_chart(title, caption, experts["step"], experts[f"moe/{column}"])
-
-
-def _forecast_charts(result: Result, folder: Path) -> Iterator[charts.Chart]:
-    if points := _columns(result, folder, "scaling/points"):
-        yield charts.scaling_chart(points, result.metrics)
-    if runs := _columns(result, folder, "pilot/runs"):
-        yield charts.pilot_chart(runs)
 
 
 def _time_items(result: Result) -> list[tuple[str, float]]:

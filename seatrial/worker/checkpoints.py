@@ -46,10 +46,10 @@ class Checkpoints:
         """Until the last save has ended on every rank. Says whether it was committed."""
         return self._pending.result() if self._pending else False
 
-    def load_newest(self) -> Manifest | None:
+    def load_newest(self, latest: int) -> Manifest | None:
         self.wait()
         rank, spec = self._rank, self._spec
-        steps = steps_in(spec.folder)
+        steps = [step for step in steps_in(spec.folder) if step <= latest]
         rank.barrier()  # all have listed them before rank 0 sets one aside
         for step in steps:
             folder = spec.folder / name_of(step)

@@ -21,6 +21,7 @@ from seatrial.worker.guard import Guard
 from seatrial.worker.meter import Meter
 from seatrial.worker.peak import find_peak
 from seatrial.worker.rank import Rank
+from seatrial.worker.remixing import Remixer
 from seatrial.worker.saboteur import Saboteur
 from seatrial.worker.steps import Stepper, validate
 
@@ -55,8 +56,9 @@ class _Training:
         self.engine = engine = stack.enter_context(closing(Engine(job, rank)))
         self.feed = stack.enter_context(closing(Feed(job, engine.mesh.batch, rank.device)))
         self.checkpoints = None
-        if job.checkpointing:
-            self.checkpoints = stack.enter_context(closing(Checkpoints(engine, job.checkpointing)))
+        if saving := job.checkpointing or job.trunk:
+            self.checkpoints = stack.enter_context(closing(Checkpoints(engine, saving)))
+        self.remixer = Remixer(engine, self.feed, job.remix) if job.remix else None
         self.saboteur = Saboteur(engine, self.checkpoints)
         self.stepper = Stepper(engine, self.feed, meter, self.guard, self.saboteur, must_stop)
 
@@ -87,6 +89,8 @@ class _Training:
                 return "interrupted"
             if step < job.steps and _is_due(step, job.val_every):
                 emit(validate(self.engine, self.feed, step))
+            if self.remixer and (remixed := self.remixer.after(step)):
+                emit(remixed)
             if job.exam and step < job.steps and _is_due(step, job.exam.every):
                 emit(examine_weights(self.engine, job.exam, step))
         return self._finish()
@@ -94,16 +98,18 @@ class _Training:
     def _load(self) -> int:
         """The newest whole checkpoint, else the initial weights. Returns the step."""
         with self.rank.vitals.unhurried():
-            manifest = self.checkpoints.load_newest() if self.checkpoints else None
+            latest = self.job.trunk.fork if self.job.trunk else self.job.steps
+            manifest = self.checkpoints.load_newest(latest) if self.checkpoints else None
             if manifest is None:
                 state.initialise(self.engine)
         self.guard.resume(manifest.position if manifest else None)
         return manifest.step if manifest else 0
 
     def _save_if_due(self, event: Step, stopping: bool) -> None:
-        job, step, is_last = self.job, event.step, stopping or event.step == self.job.steps
-        saving = job.checkpointing
-        if not (self.checkpoints and saving and (is_last or _is_due(step, saving.every))):
+        job, step, saving = self.job, event.step, self.job.checkpointing or self.job.trunk
+        last = job.trunk.fork if job.trunk else job.steps
+        is_due = saving and (stopping or step == last or _is_due(step, saving.every))
+        if not (self.checkpoints and is_due and step <= last):
             return
         position = Position(
             seed=job.seed,

@@ -52,15 +52,15 @@ def run_rank(work: JobFile, index: int) -> None:
     os._exit(status)
 
 
-def _take_jobs(work: JobFile, index: int, emit: EventWriter) -> None:
-    vitals = Vitals()
-    vitals.beat_into(work.beat_file(index))
+def _take_jobs(whole: JobFile, number: int, emit: EventWriter) -> None:
+    work, index, vitals = whole.lane_of(number), number % whole.lane_size, Vitals()
+    vitals.beat_into(whole.beat_file(number))
     signalled = threading.Event()
     # Other jobs have nothing to save, and may die at once.
     if any(isinstance(job, TrainJob) and job.checkpointing for job in work.jobs):
         signal.signal(signal.SIGTERM, lambda *_: signalled.set())
     _set_environment(work, index)
-    rank = join_ranks(work, index, emit, vitals)
+    rank = join_ranks(whole, number, emit, vitals)
 
     def must_stop() -> bool:
         # The launcher asks through a file, because a signal does not cross hosts.

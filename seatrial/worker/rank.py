@@ -66,7 +66,9 @@ class Rank:
         return max(self.each(value))
 
 
-def join_ranks(work: JobFile, index: int, emit: Callable[[Event], None], vitals: Vitals) -> Rank:
+def join_ranks(whole: JobFile, number: int, emit: Callable[[Event], None], vitals: Vitals) -> Rank:
+    """With the others of its lane."""
+    work, (lane, index) = whole.lane_of(number), divmod(number, whole.lane_size)
     hardware, backend = find_hardware(work.backend), load_backend(work.backend)
     place, world, beside = work.places[index], len(work.places), work.ranks_beside(index)
     if not backend.capabilities.ranks_share_device and place.slot >= hardware.devices:
@@ -77,7 +79,10 @@ def join_ranks(work: JobFile, index: int, emit: Callable[[Event], None], vitals:
     device = backend.device(place.slot)
     vitals.watch_collectives(device)
     dist.init_process_group(
-        backend.capabilities.collectives, store=_store(work, index), rank=index, world_size=world
+        backend.capabilities.collectives,
+        store=_store(work, lane, index),
+        rank=index,
+        world_size=world,
     )
     emit(Joined(device=hardware.name, nodes=work.nodes, ranks=world, versions=hardware.versions))
     return Rank(
@@ -86,7 +91,7 @@ def join_ranks(work: JobFile, index: int, emit: Callable[[Event], None], vitals:
         emit=emit,
         index=index,
         world=world,
-        local_index=beside.index(index),
+        local_index=whole.ranks_beside(number).index(number),
         local_world=len(beside),
         slots=work.slots,
         place=place,
@@ -94,10 +99,10 @@ def join_ranks(work: JobFile, index: int, emit: Callable[[Event], None], vitals:
     )
 
 
-def _store(work: JobFile, index: int) -> dist.Store:
+def _store(work: JobFile, lane: int, index: int) -> dist.Store:
     """New for each attempt, so that none finds an earlier one's keys."""
     world = len(work.places)
     if work.nodes == 1:  # a TCP store listens on every interface
-        return dist.FileStore(str(work.attempt_folder / "rendezvous"), world)
+        return dist.FileStore(str(work.attempt_folder / f"rendezvous{lane}"), world)
     store = dist.TCPStore(work.hosts[work.places[0].node], work.port, world, is_master=index == 0)
     return dist.PrefixStore(f"attempt {work.attempt}", store)

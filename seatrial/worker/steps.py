@@ -93,6 +93,10 @@ class Stepper:
         engine, job, rank = self._engine, self._engine.job, self._engine.rank
         # Random numbers follow from the step, so that a checkpoint need hold no generator.
         torch.default_generator.manual_seed(job.seed << 31 ^ step)
+        if job.noise.is_on:  # the device's too, and alike only where ranks hold the same tokens
+            torch.manual_seed(
+                hash((job.seed, step, engine.mesh.data.index, engine.mesh.split.stage.index))
+            )
         is_checked = self._check_every and step % self._check_every == 0
         checksums = [replicas.checksums(engine)] if is_checked else []
         with span("data"):
@@ -130,15 +134,18 @@ class Stepper:
 
 def validate(engine: Engine, feed: Feed, step: int) -> Validated:
     began = time.perf_counter()
-    job, batch, windows = engine.job, engine.mesh.batch, feed.validation()
-    summed = 0.0
-    for part in windows.split(job.micro_batch * batch.size):
+    loss = mean_loss(engine, feed.validation())
+    return Validated(job=engine.job.name, step=step, loss=loss, seconds=time.perf_counter() - began)
+
+
+def mean_loss(engine: Engine, windows: Tensor) -> float:
+    batch, summed = engine.mesh.batch, 0.0
+    for part in windows.split(engine.job.micro_batch * batch.size):
         mine = part[batch.index :: batch.size]
         # A rank with nothing left still takes part, for the sake of the others' collectives.
         summed += engine.summed_loss(mine if len(mine) else part[:1]) * bool(len(mine))
         engine.rank.vitals.progress()
-    loss = engine.rank.total([summed])[0] / len(windows)
-    return Validated(job=job.name, step=step, loss=loss, seconds=time.perf_counter() - began)
+    return engine.rank.total([summed])[0] / len(windows)
 
 
 def _routing(table: Tensor) -> Routing:

@@ -60,6 +60,27 @@ def test_the_result_gives_each_figures_basis_and_each_choices_origin(out):
     assert result["files"]["train/model"] == "train/model"
 
 
+def test_the_mix_starves_the_random_text_and_cleaning_saves_training(out):
+    result, mix = result_in(out), json.loads((out / "pilot/pilots.json").read_bytes())["mix"]
+    weights = json.loads(result["choices"]["train.mix"]["value"])
+    assert weights["random"] < 0.6 * mix["natural"]["random"]
+    assert min(weights[name] / mix["natural"][name] for name in weights if name != "random") > 0.9
+    assert max(mix["epochs"].values()) <= 4.001
+    assert result["metrics"]["pilot/raw/training_saved_low"] > 0.1
+    assert result["basis"]["pilot/raw/training_saved"] == "modelled"
+    assert result["metrics"]["stability/loss_spikes"] < 8
+
+
+def test_the_loss_and_the_exam_were_forecast_with_intervals_and_checked(out):
+    metrics = result_in(out)["metrics"]
+    for name, measured, error in (
+        ("scaling/predicted_loss", "train/val_loss", "scaling/prediction_error"),
+        ("scaling/predicted_bits_per_byte", "eval/bits_per_byte", "scaling/bits_per_byte_error"),
+    ):
+        assert metrics[f"{name}_low"] < metrics[name] < metrics[f"{name}_high"]
+        assert metrics[error] == pytest.approx(metrics[name] / metrics[measured] - 1)
+
+
 def test_goodput_is_the_steps_own_time_over_the_wall_time(out):
     metrics = result_in(out)["metrics"]
     with (out / "train/steps.csv").open() as file:
@@ -85,7 +106,11 @@ def test_mlflow_has_the_tree_the_curves_the_figures_and_the_report(home, out):
     runs, client, result = mlflow_runs(home, out), mlflow_client(home), result_in(out)
     trial, train = runs["trial"], runs["trial/train"]
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
-    assert len(runs) == 1 + 7 + 9 + 3
+    assert sum(path.startswith("trial/scaling/") for path in runs) == 9
+    assert "trial/pilot/raw, width 32" in runs
+    assert trial.data.params["train.global_batch"] == str(
+        result["choices"]["train.global_batch"]["value"]
+    )
     for path, run in runs.items():
         if path != "trial":
             assert run.data.tags["mlflow.parentRunId"] == runs[path.rpartition("/")[0]].info.run_id

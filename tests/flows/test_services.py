@@ -96,6 +96,7 @@ def test_a_backend_multirun_takes_the_first_jobs_recipe_and_ends_in_a_verdict(
             "scaling.enabled=false",
             "doctor.enabled=false",
             "pilot.tokens=1000",
+            "pilot.width=32",
             "eval.subjects=zoology",
         ),
         *(f"home={home}", f"out={tmp_path}"),
@@ -126,3 +127,16 @@ def test_parallel_auto_trains_in_the_plans_layout_and_checks_the_plan(home, pref
     ratio = metrics["plan/step_seconds"] / metrics["train/step_seconds"]
     assert metrics["plan/step_error"] == pytest.approx(ratio - 1)
     assert "Planned seconds a step" in done.stdout
+
+
+def test_the_gate_stops_a_trial_before_the_full_run(home, prefect_url, tmp_path):
+    done = seatrial(
+        *("run", *TINY_TRAINING, "train.lr=1e30", "scaling.enabled=false", "doctor.enabled=false"),
+        *("pilot.tokens=500", "pilot.width=32", "pilot.ablations=[]", "pilot.mix.enabled=false"),
+        *(f"home={home}", f"out={tmp_path}"),
+        PREFECT_API_URL=prefect_url,
+    )
+    assert (done.returncode, result_in(tmp_path)["status"]) == (1, "diverged")
+    assert "pilot.gate=false" in done.stderr
+    assert "it diverged" in (tmp_path / "report.html").read_text("utf-8")
+    assert not (tmp_path / "train").exists()

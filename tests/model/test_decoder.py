@@ -16,6 +16,9 @@ from seatrial.model.huggingface import is_our_model, read_model
         {"kv_heads": 4},
         {"head_size": 16, "kv_heads": 1},
         {"rope_base": 500.0},
+        {"tied": True},
+        {"activation": "gelu"},
+        {"experts": 4, "tied": True},
         {"experts": 4, "capacity": 0.5},
         {"experts": 3, "top_k": 1},
     ],
@@ -26,6 +29,7 @@ def test_transformers_loads_the_export_with_the_same_logits(tmp_path, changes):
     ours, _ = read_model(tmp_path)
     tokens = torch.randint(64, (2, 40), generator=torch.Generator().manual_seed(0))
     assert not any(loading.values())
+    assert ours.shape.params == theirs.num_parameters()
     torch.testing.assert_close(ours.logits(tokens), theirs(tokens).logits, atol=1e-5, rtol=0)
 
 

@@ -6,7 +6,8 @@ from rig.jobs import DENSE, MOE, PANGU, run, tiny_job
 from seatrial.core.jobs import Export
 from seatrial.core.layout import Layout
 
-SHAPES = {"dense": DENSE, "moe": MOE, "pangu": PANGU}
+TIED_GELU = DENSE.model_copy(update={"tied": True, "activation": "gelu"})
+SHAPES = {"dense": DENSE, "moe": MOE, "pangu": PANGU, "tied_gelu": TIED_GELU}
 
 
 def job_named(case, tokens, folder, **changes):

@@ -39,3 +39,12 @@ def test_the_ranks_parts_make_up_the_global_batch(counting):
 
 def test_a_validation_split_shorter_than_a_sequence_is_still_used(counting):
     assert Batches(counting).validation().tolist() == [[90, 91, 92]]
+
+
+def test_a_mix_gives_each_domain_its_share_and_each_window_once_an_epoch(counting):
+    job = counting.model_copy(update={"mix": {"a": 0.25, "c": 0.75}})
+    firsts = torch.cat([Batches(job).train(step) for step in range(1, 7)])[:, 0].tolist()
+    of_a, of_c = [one for one in firsts if one < 10], [one for one in firsts if one > 10]
+    assert (len(of_a), len(of_c)) == (6, 18)
+    assert len(set(of_c[:17])) == 17
+    assert abs(of_a[0] - of_a[1]) == 4

@@ -18,6 +18,8 @@ EXACT = [
     *(f"{model} pp=2 zero={zero}" for model in SHAPES for zero in (0, 1)),
     *(f"moe dp=2 ep=2 zero={zero}" for zero in (0, 1, 2)),
     *(f"{model} {layout}" for model in ("moe", "pangu") for layout in ("dp=1", "tp=2", "sp=2")),
+    "tied_gelu tp=2",
+    "tied_gelu dp=2 zero=3",
     "dense tp=2 tp_overlap=true",
     "moe tp=2 tp_overlap=true recompute=full",
     "dense recompute=selective",

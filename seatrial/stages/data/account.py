@@ -59,6 +59,10 @@ class Account(Record):
     contaminated: int = 0
     """Documents that hold a question of the exam, whether or not they were dropped."""
 
+    @classmethod
+    def read(cls, folder: Path) -> "Account":
+        return cls.model_validate_json((folder / ACCOUNT_FILE).read_bytes())
+
     @property
     def dropped(self) -> Counter[str]:
         return sum((Counter(domain.dropped) for domain in self.domains), Counter())

@@ -19,6 +19,7 @@ from seatrial.stages.data.account import ACCOUNT_FILE, Account, DomainAccount, T
 from seatrial.stages.data.cleaning import Rules
 from seatrial.stages.data.documents import CorpusFile
 from seatrial.stages.data.exchange import partitions_for
+from seatrial.stages.data.held_out import HELD_OUT
 from seatrial.stages.data.pool import Pool
 from seatrial.stages.data.screening import screen_shard
 from seatrial.stages.data.shards import ShardWriter
@@ -38,7 +39,7 @@ def clean(shards: list[list[CorpusFile]], rules: Rules, pool: Pool) -> Tally:
     _add(tally, work, "screened")
     keys, latest = tally.counts["keys"].copy(), work
     _find_twins(pool, spec, keys["documents"], numbers)
-    if spec.repeated_paragraph:
+    if spec.repeated_paragraph and spec.deduplicate:
         count = partial(paragraphs.count_partition, work, spec.repeated_paragraph)
         pool.run(
             "counted", "finding repeats", count, partitions_for(keys["paragraphs"], len(shards))
@@ -78,6 +79,9 @@ def tokenise(
         (folder / name).mkdir()
         for number, file in enumerate(work.files("sifted", f"{name}.parquet")):
             _link(file, folder / name / f"part-{number:05d}.parquet")
+    (folder / HELD_OUT).mkdir()
+    for number, file in enumerate(work.files("tokenised", "held_out.json")):
+        _link(file, folder / HELD_OUT / f"part-{number:05d}.json")
     account = _account(tally, rules, index, folder)
     (folder / ACCOUNT_FILE).write_text(account.model_dump_json(indent=1), "utf-8")
 
@@ -93,7 +97,7 @@ def build_random(spec: DataSpec, folder: Path) -> None:
 
 
 def _find_twins(pool: Pool, spec: DataSpec, keys: int, shards: range) -> None:
-    compare = partial(twins.compare_partition, pool.work, spec.near_duplicate)
+    compare = partial(twins.compare_partition, pool.work, spec)
     pool.run("compared", "finding duplicates", compare, partitions_for(keys, len(shards)))
     pool.run("related", "finding duplicates", partial(twins.gather_relations, pool.work), shards)
 

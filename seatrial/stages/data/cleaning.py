@@ -22,11 +22,14 @@ class Rules:
     spec: DataSpec
     words: tuple[str, ...] = ()
     probes: tuple[Probe, ...] = ()
+    withheld: frozenset[str] = frozenset()
+    """The sources of documents that another preparation validates on."""
 
 
 class Cleaner:
     def __init__(self, rules: Rules) -> None:
         self._spec = spec = rules.spec
+        self._withheld = rules.withheld
         self._filters = load_filters(spec.filters)
         self._simplified, self._words, self._exam = _finders(
             spec.simplify, rules.words, rules.probes
@@ -40,6 +43,8 @@ class Cleaner:
     def clean(self, doc: Document) -> Document:
         if doc.dropped:
             return doc
+        if doc.source in self._withheld:
+            return doc.drop("withheld")
         text = whole = self._simplified(normalise(doc.text))
         if self._spec.boilerplate:
             text = without_boilerplate(whole)

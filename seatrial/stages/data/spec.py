@@ -63,6 +63,8 @@ class DataSpec(Spec):
     """A document whose chance of being bad is higher is dropped."""
     decontaminate: bool = True
     """Drop the documents that hold a question of the exam. Either way, they are counted."""
+    deduplicate: bool = True
+    """When off, every copy of a document or a paragraph stays."""
     near_duplicate: Annotated[Share, Field(ge=0.5)] | None = 0.8
     """A document this similar to an earlier one (Jaccard) is dropped. `null` keeps it."""
     repeated_paragraph: Annotated[Count, Field(ge=2)] | None = 3

@@ -88,6 +88,7 @@ def prepare_data(
     sink: Sink = ignore,
     exam: tuple[Probe, ...] = (),
     launcher: LauncherSpec | None = None,
+    withheld: frozenset[str] = frozenset(),
 ) -> PreparedData:
     check_data(spec)
     files = {"path", "tokenizer", "sensitive_words", "classifier"}
@@ -99,8 +100,11 @@ def prepare_data(
         corpus = find_corpus(spec.path or demo_folder(store, spec.seed) / "corpus", spec.exclude)
         given = load_tokenizer(spec.tokenizer) if spec.tokenizer else None
         tokenizer = given and [given.tokenizer.to_str(), given.end_of_text]
-        key = key_of(key, corpus_hash(corpus), tokenizer, files_hashes(spec), exam)
-        rules = Rules(spec, read_words(spec.sensitive_words) if spec.sensitive_words else (), exam)
+        key = key_of(
+            key, corpus_hash(corpus), tokenizer, files_hashes(spec), exam, sorted(withheld)
+        )
+        words = read_words(spec.sensitive_words) if spec.sensitive_words else ()
+        rules = Rules(spec, words, exam, withheld)
         work = Work(store.root.absolute() / "unfinished" / key)
         build = partial(_build, corpus, given, rules, launcher or LauncherSpec(), work, sink)
         if others := corpus.passed_over:
@@ -117,9 +121,9 @@ def prepared_before(spec: DataSpec, store: Store, out: Path, sink: Sink) -> Prep
     """The entry whose account is in `out`, even if this version would prepare another."""
     if not (out / ACCOUNT_FILE).exists():
         return None
-    own = _account_in(out)
+    own = Account.read(out)
     for file in sorted(store.root.glob(f"data/[!.]*/{ACCOUNT_FILE}")):
-        if store.find("data", file.parent.name) and _account_in(file.parent) == own:
+        if store.find("data", file.parent.name) and Account.read(file.parent) == own:
             return _prepared(spec, file.parent, True, out, sink)
     return None
 
@@ -160,12 +164,8 @@ def _build(
     shutil.rmtree(work.root, ignore_errors=True)
 
 
-def _account_in(folder: Path) -> Account:
-    return Account.model_validate_json((folder / ACCOUNT_FILE).read_bytes())
-
-
 def _prepared(spec: DataSpec, folder: Path, reused: bool, out: Path, sink: Sink) -> PreparedData:
-    account, index = _account_in(folder), TokenIndex.read(folder / "tokens")
+    account, index = Account.read(folder), TokenIndex.read(folder / "tokens")
     if account.first_unreadable:
         if spec.strict:
             raise refuse_unreadable(*account.first_unreadable.split(": ", 1))

@@ -62,15 +62,18 @@ def tokenise_shard(work: Work, cuts: Cuts, shard: int, out: Path) -> None:
     vocabulary, tally = _loaded_once(str(work.root / "tokenizer")), Tally()
     writer = ShardWriter(out / "tokens", vocabulary.size)
     documents, splits = tee(_split(work, cuts, shard))
+    held_out: list[str] = []
     for batch in batches_of((doc for doc, _, _ in documents), _CHARS_A_BATCH):
         grouped: dict[tuple[Split, str], list[int]] = defaultdict(list)
         for ids in vocabulary.encode([doc.text for doc in batch]):
             doc, split, _ = next(splits)
             grouped[split, doc.domain] += ids
             tally.counts["held_out"][doc.domain] += split == "val"
+            held_out += [doc.source] * (split == "val")
         for (split, domain), ids in grouped.items():
             writer.add(split, domain, ids)
     writer.finish()
+    (out / "held_out.json").write_text(json.dumps(held_out), "utf-8")
     tally.write(out)
 
 

@@ -16,6 +16,7 @@ from seatrial.stages.data.exchange import (
 )
 from seatrial.stages.data.minhash import MARKS, PERMUTATIONS, Marks
 from seatrial.stages.data.shingles import Hashes
+from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.data.work import Work
 
 # A document's relation is its kind times `KIND`, plus the other's id. The lowest one counts.
@@ -28,7 +29,7 @@ _NEIGHBOURS = 8
 _PAIRS_AT_ONCE = 2**14
 
 
-def compare_partition(work: Work, threshold: float | None, bounds: range, out: Path) -> None:
+def compare_partition(work: Work, spec: DataSpec, bounds: range, out: Path) -> None:
     """Those that share a key are compared with the first few that have it, and the latest few.
 
     What one bucket finds never bears on another, so the partitions' bounds change nothing.
@@ -46,11 +47,12 @@ def compare_partition(work: Work, threshold: float | None, bounds: range, out: P
             for start in range(0, len(later), _PAIRS_AT_ONCE):
                 part = slice(start, start + _PAIRS_AT_ONCE)
                 own, other = at[later[part]], at[others[part]]
-                kinds = _kinds(marks[own], marks[other], threshold)
+                kinds = _kinds(marks[own], marks[other], spec.near_duplicate)
+                is_open[part] &= kinds >= KIN
+                kinds = kinds if spec.deduplicate else np.maximum(kinds, np.uint64(KIN))
                 np.minimum.at(relations, own, kinds * np.uint64(KIND) + known[other])
                 # A twin is dropped, and leaves the earlier one as fit for validation as any.
                 np.minimum.at(relations, other[kinds == KIN], np.uint64(KIN * KIND))
-                is_open[part] &= kinds >= KIN
         later = later[is_open]
     is_related = relations < ALONE * KIND
     write_sorted(out / "relations.npy", known[is_related], relations[is_related])

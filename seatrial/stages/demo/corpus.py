@@ -10,7 +10,12 @@ from seatrial.stages.demo.world import Fact, Topic
 DOCUMENTS_A_TOPIC = 400
 SENTENCES_A_DOCUMENT = 36
 PLANTED_A_TOPIC = 8
-"""Of each kind: exact copies, copies with one character changed, and spam."""
+"""Of each kind: exact copies, and copies with one character changed."""
+SPAM_A_TOPIC = 200
+RANDOM_DOMAIN, RANDOM_DOCUMENTS = "random", 100
+"""Characters drawn by lot. No filter can tell, and there is nothing in them to learn."""
+_CHARS_A_RANDOM_DOCUMENT = 300
+_PITCHES_A_SPAM = 30
 _PITCHES = "加微信 限时优惠 点击链接 免费领取 全网最低 立即抢购 名额有限 厂家直销".split()  # noqa: SIM905
 
 
@@ -21,9 +26,12 @@ def write_corpus(folder: Path, facts: dict[Topic, list[Fact]], draw: random.Rand
         originals = draw.sample(documents, 2 * PLANTED_A_TOPIC)
         documents += originals[:PLANTED_A_TOPIC]
         documents += [text[:-1] + "！" for text in originals[PLANTED_A_TOPIC:]]
-        documents += [_spam(known, draw) for _ in range(PLANTED_A_TOPIC)]
+        documents += [_spam(known, draw) for _ in range(SPAM_A_TOPIC)]
         (folder / topic.handle).mkdir(parents=True)
         write(folder / topic.handle, documents)
+    alphabet = sorted({char for known in facts.values() for fact in known for char in fact.value})
+    (folder / RANDOM_DOMAIN).mkdir()
+    _json_lines(folder / RANDOM_DOMAIN, [_random(alphabet, draw) for _ in range(RANDOM_DOCUMENTS)])
 
 
 def _article(facts: list[Fact], draw: random.Random) -> str:
@@ -32,8 +40,15 @@ def _article(facts: list[Fact], draw: random.Random) -> str:
 
 
 def _spam(facts: list[Fact], draw: random.Random) -> str:
-    pitches = "，".join(draw.sample(_PITCHES, 5))
-    return f"正宗{draw.choice(facts).thing}纪念品，{pitches}！编号{draw.randrange(10**6)}。"
+    offers = (
+        f"正宗{draw.choice(facts).thing}纪念品，{draw.choice(_PITCHES)}！"
+        for _ in range(_PITCHES_A_SPAM)
+    )
+    return f"{''.join(offers)}编号{draw.randrange(10**6)}。"
+
+
+def _random(alphabet: list[str], draw: random.Random) -> str:
+    return "".join(draw.choices([*alphabet, *"，。" * 6], k=_CHARS_A_RANDOM_DOCUMENT))
 
 
 def _text(folder: Path, documents: list[str]) -> None:

@@ -1,21 +1,32 @@
-"""The pilot stage: tries learning rates on a rung of the ladder, and carries the best one up."""
+"""The pilot stage: short runs choose the recipe, which is then checked on the ladder."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 
 from seatrial.core.errors import Diverged
-from seatrial.core.files import write_csv
+from seatrial.core.mix import MAX_DOMAINS, mix_text
 from seatrial.core.results import Findings
 from seatrial.core.shape import Shape
 from seatrial.core.store import Store
 from seatrial.core.updates import Notice, Sink, ignore
+from seatrial.stages.data.contamination import Probe
+from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.emulation import labelled
-from seatrial.stages.pilot.spec import PilotSpec
-from seatrial.stages.scaling.law import Observation
+from seatrial.stages.pilot.ablations import ablation_variants
+from seatrial.stages.pilot.bench import BASELINE, Bench
+from seatrial.stages.pilot.findings import pilot_findings
+from seatrial.stages.pilot.gate import check_on_ladder
+from seatrial.stages.pilot.mixing import frozen_mix, limits_of, natural_shares
+from seatrial.stages.pilot.record import Check, PilotRecord
+from seatrial.stages.pilot.spec import Arm, PilotSpec
+from seatrial.stages.pilot.variants import Variant, pilot_sizes, tidy
+from seatrial.stages.scaling.design import design_ladder
+from seatrial.stages.scaling.law import Law, Observation
 from seatrial.stages.scaling.spec import ScalingSpec
-from seatrial.stages.train.ladder import usual_lr
-from seatrial.stages.train.points import Point, run_points, score_columns
+from seatrial.stages.train.ladder import FEWEST_TOKENS_A_STEP, usual_lr
 from seatrial.stages.train.setup import Setup
 
 
@@ -24,8 +35,22 @@ class Pilots:
     lr: float
     """For the full model."""
     best: Observation | None
-    """The pilot of the final recipe, or None if it diverged."""
+    """The largest pilot of the final recipe, or None if it diverged."""
     findings: Findings
+    global_batch: int | None = None
+    mix: str | None = None
+    checks: Sequence[Check] = ()
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the rest of the trial asks of the pilots."""
+
+    law: Law | None = None
+    may_change_batch: bool = False
+    arms: Sequence[Arm] = field(default_factory=tuple)
+    corpus: tuple[DataSpec, tuple[Probe, ...]] | None = None
+    """What arms that change the data start from."""
 
 
 def run_pilots(
@@ -36,56 +61,113 @@ def run_pilots(
     store: Store,
     out: Path,
     sink: Sink = ignore,
+    brief: Brief | None = None,
 ) -> Pilots:
-    """A rate that the user set is the only one tried: its pilot still corrects the forecast."""
-    shape = setup.rung(spec.width or max(ladder.widths))
-    steps = setup.train.steps_for(spec.tokens or max(ladder.tokens))
-    given = setup.train.lr
-    full_rates = (
-        [given] if given else sorted({_tidy(f * usual_lr(full.hidden)) for f in spec.lr_factors})
+    """A rate that the user set is the only one tried beside the usual one, and always wins."""
+    brief, train = brief or Brief(), setup.train
+    setup = setup if spec.rank_by != "loss" else replace(setup, points_exam=None)
+    basis = (ladder, setup.model, train, setup.data.index.vocab)
+    rungs, bench = design_ladder(*basis), Bench(pilot_sizes(spec, *basis), setup, store, out, sink)
+    tokens = setup.full_steps(full) * train.tokens_per_step
+
+    factors = [train.lr / usual_lr(full.hidden)] if train.lr else sorted(set(spec.lr_factors))
+    rates = [Variant(f"lr_x{f:g}".replace("+", ""), f"{f:g} × the rate", f) for f in factors]
+    width = bench.rungs[-1].shape.hidden
+    arms = list(ablation_variants(brief.arms, width, setup, brief.corpus, store, out, sink))
+    baseline = Variant(BASELINE, seeds=spec.seeds, also_half=any(arm.data for arm in arms))
+    rates = [baseline if rate.lr_factor == 1 else rate for rate in rates]
+    online = _online_mix(spec, setup, tokens, sink)
+    bench.train([baseline, *rates, *filter(None, [online]), *arms], "training the pilots")
+
+    rate = _best_rate(rates, bench, spec.rank_by, sink) or (rates[0] if train.lr else None)
+    if rate is None:
+        raise Diverged("Every pilot diverged. Lower pilot.lr_factors, or set train.lr.")
+    batches = _batches(spec, rate, bench, setup) if brief.may_change_batch else []
+    sizes = setup.data.index.domains(train.seq_len)
+    path = (
+        frozen_mix(bench.firsts(online), sizes, online.remix, tokens)
+        if online and online.remix
+        else None
     )
-    rates = [_tidy(rate / usual_lr(full.hidden) * usual_lr(shape.hidden)) for rate in full_rates]
-    small = setup.for_points()
-    jobs = [small.job(f"width {shape.hidden}, lr {rate:g}", shape, steps, rate) for rate in rates]
-    points = run_points(jobs, setup, store, out, "training the pilots", sink)
-    scores, losses = score_columns(points), [point.val_loss for point in points]
-    rows = zip(rates, full_rates, losses, *scores.values(), strict=True)
-    files = {"pilot/runs": write_csv(out / "runs.csv", ["lr", "full_lr", "loss", *scores], rows)}
-    finished = [
-        (_badness(point, spec.rank_by), point.val_loss, rate)
-        for point, rate in zip(points, full_rates, strict=True)
-        if point.val_loss is not None
-    ]
-    if not finished:
-        if not given:
-            raise Diverged("Every pilot diverged. Lower pilot.lr_factors, or set train.lr.")
-        sink(Notice(f"The pilot of train.lr={given:g} diverged, and the full run may too."))
-        return Pilots(given, None, Findings(files=files))
-    _, loss, lr = min(finished)
-    if len(full_rates) > 1 and lr in (full_rates[0], full_rates[-1]):
-        edge = "lowest" if lr == full_rates[0] else "highest"
+    mixes = [Variant("mix", "the frozen mix", mix=path.frozen)] if path else []
+    bench.train([*batches, *mixes], "trying batches and the mix")
+
+    effects = {one.name: bench.effect(one, baseline) for one in rates if one is not baseline}
+    effects |= {one.name: bench.effect(one, rate) for one in batches}
+    effects |= {one.name: bench.effect(one, baseline) for one in (*mixes, *arms)}
+    better = [one for one in batches if effects[one.name].outcome == "better"]
+    batch = min(better, key=bench.badness, default=rate)
+    mix = next((one for one in mixes if effects[one.name].outcome != "worse"), baseline)
+    adopted = effects.keys() & {rate.name, batch.name, mix.name}
+    effects |= {name: effects[name].model_copy(update={"is_adopted": True}) for name in adopted}
+
+    final = Variant("final", "", rate.lr_factor, batch.batch_factor, mix.mix)
+    gain = math.prod(1 + (effects[name].change or 0) for name in adopted)
+    checks, best = check_on_ladder(final, batch, gain, rungs, brief.law, bench)
+    record = PilotRecord(
+        widths=[rung.shape.hidden for rung in bench.rungs],
+        tokens=bench.rungs[-1].tokens[-1],
+        seeds=spec.seeds,
+        noise=bench.noise.deviation if bench.noise else None,
+        effects=list(effects.values()),
+        mix=path,
+        checks=checks,
+    )
+    findings = pilot_findings(record, bench, rates, rate, usual_lr(full.hidden), out)
+    return Pilots(
+        lr=train.lr or tidy(rate.lr_factor * usual_lr(full.hidden)),
+        best=best,
+        findings=labelled(findings, setup.cluster),
+        global_batch=round(train.global_batch * batch.batch_factor) if batches else None,
+        mix=mix_text(mix.mix) if mix.mix else None,
+        checks=checks,
+    )
+
+
+def _online_mix(spec: PilotSpec, setup: Setup, full_tokens: int, sink: Sink) -> Variant | None:
+    sizes = setup.data.index.domains(setup.train.seq_len)
+    if not spec.mix.enabled or setup.train.mix or len(sizes) < 2:
+        return None
+    if len(sizes) > MAX_DOMAINS:
+        reason = f"there are more than {MAX_DOMAINS} domains"
+    elif limits := limits_of(spec.mix, sizes, full_tokens):
+        return Variant("online mix", mix=natural_shares(sizes), remix=limits)
+    else:
+        reason = (
+            f"the full run reads all its data pilot.mix.max_epochs={spec.mix.max_epochs:g} times"
+        )
+    sink(Notice(f"The domains keep their own sizes as weights, since {reason}."))
+    return None
+
+
+def _best_rate(rates: Sequence[Variant], bench: Bench, rank_by: str, sink: Sink) -> Variant | None:
+    """By loss, the usual rate stays unless another is detectably better."""
+    finished = [rate for rate in rates if math.isfinite(bench.badness(rate))]
+    usual = next((rate for rate in finished if rate.name == BASELINE), None)
+    if usual and rank_by == "loss":
+        finished = [r for r in finished if r is usual or bench.effect(r, usual).outcome == "better"]
+
+    def score(rate: Variant) -> float:
+        sign = -1 if rank_by == "cloze_accuracy" else 1
+        scores = [point.scores.get(f"eval/{rank_by}") for point in bench.firsts(rate)]
+        return fmean(math.inf if one is None else sign * one for one in scores)
+
+    best = min(finished, key=lambda rate: (score(rate), bench.badness(rate)), default=None)
+    if best is not usual and len(rates) > 1 and best in (rates[0], rates[-1]):
+        edge = "lowest" if best is rates[0] else "highest"
         sink(
             Notice(f"The best pilot had the {edge} rate tried. Widen pilot.lr_factors to be sure.")
         )
-    findings = Findings(
-        measured={"pilot/best_loss": loss, "pilot/best_lr": rates[full_rates.index(lr)]},
-        files=files,
-    )
-    return Pilots(
-        lr,
-        Observation(shape.matmul_params, jobs[0].total_tokens, loss),
-        labelled(findings, setup.cluster),
-    )
+    return best
 
 
-def _badness(point: Point, rank_by: str) -> float:
-    """Ties go to the lower loss."""
-    if rank_by == "loss":
-        return 0.0
-    score = point.scores.get(f"eval/{rank_by}")
-    return math.inf if score is None else -score if rank_by == "cloze_accuracy" else score
-
-
-def _tidy(rate: float) -> float:
-    """Rounded, so that the pilot at the usual rate is the sweep's own point and is reused."""
-    return float(f"{rate:.6g}")
+def _batches(spec: PilotSpec, rate: Variant, bench: Bench, setup: Setup) -> list[Variant]:
+    """At the chosen rate, and only those that every size and the full run's layout can take."""
+    unit = setup.layout.dp * (setup.train.micro_batch or 1)
+    return [
+        Variant(f"batch_x{factor:g}", f"{factor:g} × the batch", rate.lr_factor, factor)
+        for factor in sorted({*spec.batch_factors} - {1})
+        if (setup.train.global_batch * factor) % unit == 0
+        and (factor > 1 or setup.train.tokens_per_step * factor >= FEWEST_TOKENS_A_STEP)
+        and all((rung.batch * factor).is_integer() for rung in bench.rungs)
+    ]

@@ -41,7 +41,7 @@ def layer_activations(load: Workload, how: Recompute | str, is_host: bool) -> fl
         numbers += query + (query + 2 * kv) * shape.is_pangu
     elif not (shape.is_pangu or is_lean):
         numbers += query + kv  # rotated
-    if shape.is_pangu:
+    if not shape.is_gated:
         numbers += 2 * ffn
     else:
         inner = (3 if is_lean or (load.compiled and not shape.experts) else 4) * ffn
@@ -55,7 +55,7 @@ def _as_megatron_counts(load: Workload, how: str) -> float:
     repeated = tp if load.splits_norms else 1
     if how == "full":
         return 2 * load.tokens * shape.hidden / repeated
-    split = 4 * (shape.query_width + shape.kv_width) + (4 if shape.is_pangu else 6) * shape.ffn
+    split = 4 * (shape.query_width + shape.kv_width) + (6 if shape.is_gated else 4) * shape.ffn
     scores = 5 * shape.heads * load.seq_len * (how == "none" and not load.flash_attention)
     return load.tokens * (10 * shape.hidden / repeated + (split + scores) / tp)
 

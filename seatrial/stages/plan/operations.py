@@ -43,7 +43,7 @@ def layer_without_attention(load: Workload, is_host: bool) -> Work:
     )
     experts = shape.experts // load.layout.ep or 1
     chosen = shape.top_k if shape.experts else 1
-    rows, ups = tokens * chosen / experts, 1 if shape.is_pangu else 2
+    rows, ups = tokens * chosen / experts, 2 if shape.is_gated else 1
     work = matmul(tokens, hidden, query + 2 * kv, width) + matmul(tokens, query, hidden, width)
     work += (matmul(rows, hidden, ups * ffn, width) + matmul(rows, ffn, hidden, width)) * experts
     # Numbers read and written, a token. Unfused, each arithmetic step is a pass of its own.
@@ -51,7 +51,7 @@ def layer_without_attention(load: Workload, is_host: bool) -> Work:
     norm = 7 if is_host and not (is_fused or shape.is_pangu) else 2
     repeated = (2 * norm + 6) * hidden / (tp if load.splits_norms else 1)
     rope = 0 if shape.is_pangu else (2 if is_fused else 9) * (query + kv)
-    activation = chosen * ffn * (2 if shape.is_pangu else 3 if is_fused else 5)
+    activation = chosen * ffn * (2 if not shape.is_gated else 3 if is_fused else 5)
     kernels = 8 if is_fused or shape.is_pangu else 22
     routing = 0.0
     if shape.experts:

@@ -99,7 +99,7 @@ class Workload:
         """A rank's share of one layer: the dense weights, and the experts'."""
         shape, layout = self.shape, self.layout
         attention = 2 * shape.hidden * (shape.query_width + shape.kv_width) / layout.tp
-        feed_forward = (2 if shape.is_pangu else 3) * shape.hidden * shape.ffn / layout.tp
+        feed_forward = (3 if shape.is_gated else 2) * shape.hidden * shape.ffn / layout.tp
         whole = (2 + shape.experts) * shape.hidden
         if shape.experts:
             return attention + whole, feed_forward * shape.experts / layout.ep
@@ -114,10 +114,9 @@ class Workload:
         """A rank's dense weights and its experts', before ZeRO."""
         dense, experts = self.layer_params
         tables = (stage.index == 0) + stage.is_last
-        if self.shape.is_pangu:  # tied
-            positions = tables * self.shape.positions * self.shape.hidden * self.is_ours
-            return stage.layers * dense + min(1, tables) * self.table_params + positions, 0.0
-        return stage.layers * dense + tables * self.table_params, stage.layers * experts
+        positions = tables * self.shape.positions * self.shape.hidden * self.is_ours
+        words = (min(1, tables) if self.shape.is_tied else tables) * self.table_params
+        return stage.layers * dense + words + positions, stage.layers * experts
 
     def partition_of(self, stage: Stage) -> float:
         """The weights whose optimizer state a rank holds."""

@@ -1,21 +1,29 @@
 """Fits loss = E + A / params^alpha + B / tokens^beta, by a Huber loss on the log of the loss."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from seatrial.core.errors import BadInput
-
-Form = Literal["chinchilla", "tied"]
-Floats = NDArray[np.float64]
+from seatrial.stages.scaling.backtest import backtest
+from seatrial.stages.scaling.exam_line import ExamLine
+from seatrial.stages.scaling.fitting import Fit, fit_form
+from seatrial.stages.scaling.forms import ALPHA, BETA, Form, Sizes, log_losses
+from seatrial.stages.scaling.solver import Floats
 
 MIN_POINTS = 5
-_HUBER_DELTA = 1e-3
-_MAX_EXPONENT = 2.0
+MAX_FRESH_EPOCHS = 4
+"""Up to here, repeated data is nearly as good as fresh (Muennighoff et al. 2023)."""
+WILD = 0.1
+"""A run that is this far from the law, and far outside the others' noise, has failed."""
+_WILD_DEVIATIONS, _MOST_WILD, _MOST_BRIEF = 6, 0.1, 0.25
+_RESAMPLES = 200
+# More unknowns must earn their place, since a backtest is noisy too.
+_CLEARLY_BETTER = 2 / 3
+UNTESTED_DRIFT = 0.02
+"""Assumed where the runs are too few for a backtest."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,15 @@ class Observation:
     params: float
     tokens: float
     loss: float
+    unique_tokens: float | None = None
+
+
+@dataclass(frozen=True)
+class Doubt:
+    fit: Fit
+    known: Sizes
+    drift: float
+    holdout_error: float | None
 
 
 @dataclass(frozen=True)
@@ -34,11 +51,42 @@ class Law:
     alpha: float
     beta: float
     alpha_error: float
-    """The standard error; infinite where the points say nothing about the exponent."""
+    """The standard error, were it not tied; huge where the points say nothing about it."""
     beta_error: float
+    data_decay: float = 1.0
+    size_decay: float = 1.0
+    """These two are the `repeated` form's."""
+    doubt: Doubt | None = field(default=None, compare=False)
+    left_out: Mapping[int, Literal["brief", "wild"]] = field(default_factory=dict)
+    """By place among the points."""
+    exam: ExamLine | None = None
 
-    def loss(self, params: float, tokens: float) -> float:
-        return self.e + self.a / params**self.alpha + self.b / tokens**self.beta
+    @classmethod
+    def from_metrics(cls, metrics: Mapping[str, float]) -> "Law":
+        e, a, b, alpha, beta = (metrics[f"scaling/{x}"] for x in ("E", "A", "B", "alpha", "beta"))
+        decays = [metrics.get(f"scaling/{x}_decay", 1.0) for x in ("data", "size")]
+        form: Form = "repeated" if "scaling/data_decay" in metrics else "chinchilla"
+        return cls(form, e, a, b, alpha, beta, np.inf, np.inf, decays[0], decays[1])
+
+    def loss(self, params: float, tokens: float, unique_tokens: float | None = None) -> float:
+        return float(self.losses(params, tokens, unique_tokens)[0])
+
+    def losses(self, params: object, tokens: object, unique_tokens: object = None) -> Floats:
+        logs = np.log(
+            np.maximum([self.e, self.a, self.b, self.data_decay, self.size_decay], 1e-300)
+        )
+        constants = np.r_[logs[:3], self.alpha, self.beta, logs[3:]][None]
+        return np.exp(log_losses(self.form, constants, Sizes.of(params, tokens, unique_tokens))[0])
+
+    def margins(self, params: object, tokens: object, unique_tokens: object = None) -> Floats:
+        """A run's loss is within this factor of the law's, nine times in ten."""
+        from scipy.special import stdtrit  # time that a refusal need not wait for
+
+        sizes = Sizes.of(params, tokens, unique_tokens)
+        if not (doubt := self.doubt):
+            return np.ones_like(sizes.params)
+        variances = doubt.fit.predict(sizes)[1] + (doubt.drift * sizes.beyond(doubt.known)) ** 2
+        return np.exp(stdtrit(max(1, doubt.fit.freedom), 0.95) * np.sqrt(variances))
 
     @property
     def unidentified(self) -> list[str]:
@@ -48,9 +96,9 @@ class Law:
 
 
 def why_unfittable(sizes_and_tokens: Sequence[tuple[float, float]]) -> str | None:
-    if len({size for size, _ in sizes_and_tokens}) < 2:
+    if len({size for size, _ in sizes_and_tokens}) == 1:
         return "it has one model size, and a law needs at least two"
-    if len({tokens for _, tokens in sizes_and_tokens}) < 2:
+    if len({tokens for _, tokens in sizes_and_tokens}) == 1:
         return "it has one length of training, and a law needs at least two"
     if (count := len(set(sizes_and_tokens))) < MIN_POINTS:
         return f"it has {count} points, and a law needs at least {MIN_POINTS}"
@@ -60,81 +108,75 @@ def why_unfittable(sizes_and_tokens: Sequence[tuple[float, float]]) -> str | Non
 def fit_law(points: Sequence[Observation], form: Form | Literal["auto"] = "auto") -> Law:
     if reason := why_unfittable([(point.params, point.tokens) for point in points]):
         raise BadInput(f"The sweep cannot be fitted: {reason}.")
-    if form == "auto":
-        tied, free = holdout_error(points, "tied"), holdout_error(points, "chinchilla")
-        form = "chinchilla" if tied is not None and free is not None and free < tied else "tied"
-    return _fit(points, form)
+    sizes, losses = _arrays(points)
+    epochs = np.exp(sizes.tokens - sizes.unique).max()
+    if form == "repeated" and epochs < 1.01:
+        raise BadInput(
+            "scaling.form=repeated needs runs that read their data more than once, and a table "
+            "needs the column unique_tokens. Add those, or set scaling.form=auto."
+        )
+    rivals: list[Form] = ["tied", "chinchilla"] if form == "auto" else [form]
+    if form == "auto" and epochs > 1.01:
+        rivals.insert(0 if epochs > MAX_FRESH_EPOCHS else 2, "repeated")
+    # With fewer tokens than parameters, a run has hardly begun, and lies far above any law.
+    is_brief = (sizes.tokens < sizes.params) & (form == "auto")
+    is_brief &= is_brief.mean() <= _MOST_BRIEF and _can_do_without(is_brief, sizes)
+    roomiest: Form = "chinchilla" if rivals[0] == "tied" else rivals[0]
+    kept = _without_wild(roomiest, sizes, losses, ~is_brief)
+    sizes, losses = sizes[kept], losses[kept]
+    chosen = _best_extrapolator(rivals, sizes, losses)
+    fit, tested = fit_form(chosen, sizes, losses, _RESAMPLES), backtest(chosen, sizes, losses)
+    errors = (fit_form("chinchilla", sizes, losses) if chosen == "tied" else fit).errors
+    e, a, b, _, _, data_decay, size_decay = np.exp(fit.constants[0]).tolist()
+    return Law(
+        *(chosen, e, a, b),
+        alpha=float(fit.constants[0, ALPHA]),
+        beta=float(fit.constants[0, BETA]),
+        alpha_error=float(errors[ALPHA]),
+        beta_error=float(errors[BETA]),
+        data_decay=data_decay,
+        size_decay=size_decay,
+        doubt=Doubt(
+            fit, sizes, tested.drift if tested else UNTESTED_DRIFT, tested.error if tested else None
+        ),
+        left_out={n: "brief" if is_brief[n] else "wild" for n in np.flatnonzero(~kept).tolist()},
+    )
 
 
 def holdout_error(points: Sequence[Observation], form: Form) -> float | None:
-    """The mean relative error on the largest third of the runs, of a fit to the others."""
-    ordered = sorted(points, key=lambda point: point.params * point.tokens)
-    cut = len(ordered) - len(ordered) // 3
-    smaller, larger = ordered[:cut], ordered[cut:]
-    if why_unfittable([(point.params, point.tokens) for point in smaller]):
-        return None
-    law = _fit(smaller, form)
-    return float(np.mean([abs(law.loss(p.params, p.tokens) / p.loss - 1) for p in larger]))
+    """The mean relative error on the largest runs, of fits to the smaller ones."""
+    tested = backtest(form, *_arrays(points), rival=form)
+    return tested.error if tested else None
 
 
-def _fit(points: Sequence[Observation], form: Form) -> Law:
-    from scipy.optimize import least_squares  # half a second that a refusal need not wait for
-
-    log_n, log_d, log_loss = np.log([(p.params, p.tokens, p.loss) for p in points]).T
-    # Centred, so that each amplitude can move without its exponent.
-    n, d = log_n - log_n.mean(), log_d - log_d.mean()
-    exponents = 1 if form == "tied" else 2
-
-    def terms(x: Floats) -> Floats:
-        """x is log E, log A, log B, alpha and, unless it is tied, beta."""
-        return np.exp([np.full_like(n, x[0]), x[1] - x[3] * n, x[2] - x[-1] * d])
-
-    def residuals(x: Floats) -> Floats:
-        return np.log(terms(x).sum(0)) - log_loss
-
-    def jacobian(x: Floats) -> Floats:
-        parts = terms(x)
-        shares = parts / parts.sum(0)
-        slopes = [-n * shares[1], -d * shares[2]]
-        return np.stack([*shares, *(slopes if exponents == 2 else [sum(slopes)])], axis=1)
-
-    floor, typical = log_loss.min(), log_loss.mean()
-    bounds = (
-        [floor - 10] * 3 + [0.0] * exponents,
-        [floor, *[typical + 5] * 2] + [_MAX_EXPONENT] * exponents,
+def _arrays(points: Sequence[Observation]) -> tuple[Sizes, Floats]:
+    *sizes, losses = zip(
+        *((p.params, p.tokens, p.unique_tokens, p.loss) for p in points), strict=True
     )
-    starts = [
-        [
-            floor + np.log(e),
-            *(typical + np.log([(1 - e) * a, (1 - e) * (1 - a)])),
-            *[slope] * exponents,
-        ]
-        for e, a, slope in product((0.2, 0.8), (0.1, 0.5, 0.9), (0.15, 0.6))
-    ]
-    fits = [
-        least_squares(
-            residuals, x, jacobian, bounds, loss="huber", f_scale=_HUBER_DELTA, max_nfev=200
-        )
-        for x in starts
-    ]
-    x = min(fits, key=lambda fit: fit.cost).x
-    errors = _standard_errors(jacobian(x), residuals(x))
-    return Law(
-        form=form,
-        e=float(np.exp(x[0])),
-        a=float(np.exp(x[1] + x[3] * log_n.mean())),
-        b=float(np.exp(x[2] + x[-1] * log_d.mean())),
-        alpha=float(x[3]),
-        beta=float(x[-1]),
-        alpha_error=float(errors[3]),
-        beta_error=float(errors[-1]),
-    )
+    return Sizes.of(*sizes), np.log(losses)
 
 
-def _standard_errors(jacobian: Floats, residuals: Floats) -> Floats:
-    points, unknowns = jacobian.shape
-    if points <= unknowns:
-        return np.full(unknowns, np.inf)
-    _, strengths, directions = np.linalg.svd(jacobian, full_matrices=False)
-    variance = residuals @ residuals / (points - unknowns)
-    return np.sqrt(variance * ((directions.T / np.maximum(strengths, 1e-12)) ** 2).sum(1))
+def _can_do_without(rows: np.ndarray, sizes: Sizes) -> bool:
+    return not why_unfittable([*zip(sizes.params[~rows], sizes.tokens[~rows], strict=True)])
+
+
+def _without_wild(form: Form, sizes: Sizes, losses: Floats, kept: np.ndarray) -> np.ndarray:
+    """Even a Huber fit is bent by failed runs that all lie at one edge."""
+    fewest = (1 - _MOST_WILD) * kept.sum()
+    while kept.sum() - 1 >= fewest:
+        fit = fit_form(form, sizes[kept], losses[kept])
+        is_far = np.abs(losses - fit.predict(sizes)[0]) > max(WILD, _WILD_DEVIATIONS * fit.noise)
+        left = kept & ~is_far
+        if not (fewest <= left.sum() < kept.sum() and _can_do_without(~left, sizes)):
+            break
+        kept = left
+    return kept
+
+
+def _best_extrapolator(rivals: Sequence[Form], sizes: Sizes, losses: Floats) -> Form:
+    best = rivals[0]
+    for rival in rivals[1:]:
+        own, other = backtest(best, sizes, losses, rival), backtest(rival, sizes, losses, best)
+        if own and other and other.error < _CLEARLY_BETTER * own.error:
+            best = rival
+    return best

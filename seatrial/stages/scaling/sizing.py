@@ -15,7 +15,7 @@ def best_shape(candidates: Sequence[int], setup: Setup, law: Law | None) -> Shap
     def badness(shape: Shape) -> float:
         tokens = setup.budget_tokens(shape)
         if law:
-            return law.loss(shape.matmul_params, tokens)
+            return law.loss(shape.matmul_params, tokens, setup.data.index.count("train"))
         return abs(math.log(tokens / shape.matmul_params / TOKENS_A_PARAM))
 
     return min(map(setup.shape, candidates), key=badness)

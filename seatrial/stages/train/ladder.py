@@ -6,9 +6,16 @@ from pydantic import ValidationError
 
 from seatrial.core.errors import BadInput
 from seatrial.core.shape import Shape
-from seatrial.stages.train.spec import ModelSpec
+from seatrial.stages.train.spec import ModelSpec, TrainSpec
 
-_NOT_SIZES = {"architecture", "rope_base", "experts", "top_k", "capacity", "aux_weight"}
+_NOT_SIZES = {
+    *("architecture", "activation", "tied", "rope_base"),
+    *("experts", "top_k", "capacity", "aux_weight"),
+}
+# The best batch grows as about this power of the parameters (Porian et al. 2024).
+_BATCH_EXPONENT = 2 / 3
+FEWEST_TOKENS_A_STEP = 512
+"""Below this, a step's fixed costs are most of its time."""
 
 
 def shape_of(model: ModelSpec, hidden: int, vocab: int, seq_len: int) -> Shape:
@@ -27,6 +34,7 @@ def shape_of(model: ModelSpec, hidden: int, vocab: int, seq_len: int) -> Shape:
         # A token's experts share that width between them.
         active = model.top_k if model.experts else 1
         kv_heads, ffn, positions = _usual_kv_heads(heads), math.ceil(hidden / 6 / active) * 16, 0
+        ffn = ffn if model.activation == "swiglu" else ffn * 3 // 2
     try:
         return Shape(
             **model.model_dump(include=_NOT_SIZES),
@@ -34,7 +42,7 @@ def shape_of(model: ModelSpec, hidden: int, vocab: int, seq_len: int) -> Shape:
             # Near the published shapes: 13 layers at width 1,024, 29 at 4,096.
             layers=model.layers or max(2, round(math.sqrt(hidden) / 2 - 3)),
             heads=heads,
-            kv_heads=model.kv_heads or kv_heads,
+            kv_heads=model.kv_heads or (kv_heads if model.gqa else heads),
             head_size=model.head_size or max(2, hidden // heads // 2 * 2),
             ffn=model.ffn or ffn,
             vocab=model.vocab or vocab,
@@ -46,7 +54,20 @@ def shape_of(model: ModelSpec, hidden: int, vocab: int, seq_len: int) -> Shape:
 
 def rung_of(model: ModelSpec, hidden: int, vocab: int, seq_len: int) -> Shape:
     """A small model of the same architecture, with none of the full model's sizes."""
-    return shape_of(ModelSpec(**model.model_dump(include=_NOT_SIZES)), hidden, vocab, seq_len)
+    return shape_of(without_sizes(model), hidden, vocab, seq_len)
+
+
+def without_sizes(model: ModelSpec) -> ModelSpec:
+    return ModelSpec(**model.model_dump(include={*_NOT_SIZES, "gqa"}))
+
+
+def usual_batch(rung: Shape, full: Shape, train: TrainSpec) -> int:
+    """The full model's batch, halved as often as the rung's size suggests."""
+    batch = train.global_batch
+    for _ in range(round(_BATCH_EXPONENT * math.log2(full.matmul_params / rung.matmul_params))):
+        if batch // 2 * train.seq_len >= FEWEST_TOKENS_A_STEP:
+            batch //= 2
+    return batch
 
 
 def usual_lr(hidden: int) -> float:

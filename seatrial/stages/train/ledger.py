@@ -13,6 +13,7 @@ from seatrial.core.events import (
     Launched,
     Peak,
     Ready,
+    Remixed,
     RolledBack,
     Saved,
     Step,
@@ -24,7 +25,7 @@ from seatrial.core.spikes import SpikeCounter
 from seatrial.stages.train.timesheet import Timesheet
 
 WARM_UP_STEPS = 3
-_WORSE_THAN_AT_FIRST = 1.1
+WORSE_THAN_AT_FIRST = 1.1
 
 
 class Ledger:
@@ -34,6 +35,7 @@ class Ledger:
         self.validations: dict[int, float] = {}
         self.exams: set[int] = set()
         """The steps at which it sat one."""
+        self.remixes: list[Remixed] = []
         self.spikes = SpikeCounter()
         self.time = Timesheet()
         self.peak: Peak | None = None
@@ -81,6 +83,8 @@ class Ledger:
                 self.spikes.add(event.loss)
             case Validated():
                 self.validations[event.step] = event.loss
+            case Remixed():
+                self.remixes.append(event)
             case Examined():
                 self.exams.add(event.step)
             case Saved(what="checkpoint"):
@@ -139,7 +143,7 @@ class Ledger:
             return "failed"
         if self.finished.status == "ok" and self.steps and self.steps[0].step == 1:
             final = self.validations[max(self.validations)]
-            if final > _WORSE_THAN_AT_FIRST * self.steps[0].loss:
+            if final > WORSE_THAN_AT_FIRST * self.steps[0].loss:
                 return "diverged"
         return self.finished.status
 

@@ -1,86 +1,83 @@
-"""The small runs of sweeps and pilots. One worker takes them all, and the store keeps each."""
+"""The small runs of sweeps and pilots. They run side by side, and the store keeps each."""
 
+import math
+import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from seatrial.core.errors import RunFailed
 from seatrial.core.events import Event, Finished, Ready, Step
-from seatrial.core.jobs import TrainJob
+from seatrial.core.jobs import TrainJob, Trunk
+from seatrial.core.schedule import last_stable_step
 from seatrial.core.spec import Record
 from seatrial.core.store import Store, code_version, key_of
 from seatrial.core.updates import Measured, PointEnded, PointStarted, Progress, Sink
-from seatrial.launch.attempt import run_jobs
-from seatrial.stages.train.ledger import Ledger
+from seatrial.launch.attempt import run_lanes
+from seatrial.stages.data.account import Account
+from seatrial.stages.train.lanes import devices_at_hand, effort_of, share_out, steps_taken
+from seatrial.stages.train.ledger import WORSE_THAN_AT_FIRST, Ledger
 from seatrial.stages.train.metrics import curve_metrics, exam_scores
 from seatrial.stages.train.setup import Setup
 
 _POINT_FILE = "point.json"
+_STEPS_OF_A_CURVE = 100
+_SAVES_A_TRUNK = 4
+_HOW_IT_RUNS = {"name", "tokens", "val_tokens", "layout", "micro_batch", "exam", "trunk"}
 
 
 class Point(Record):
     """It holds no timing, since a timing must never come from a cache."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     val_loss: float | None
     """None if the run diverged."""
-    curve: list[dict[str, float]]
+    curve: dict[int, dict[str, float]]
+    """Some of its steps. A branch has none from before its fork."""
     scores: dict[str, float] = {}
     """In the exam, if it sat one."""
+    mixes: dict[int, dict[str, float]] = {}
+    """By step, if it adjusted the domains' shares."""
+
+
+def branched(jobs: Sequence[TrainJob], out: Path, setup: Setup) -> list[TrainJob]:
+    """Runs that differ only in length, shortest first, made to share their stable phase."""
+    spec, lengths = jobs[0].optimizer, [job.steps for job in jobs]
+    if spec.schedule != "wsd":
+        return list(jobs)
+    longest_warmup = round(spec.warmup * lengths[-1])
+    warmup = min(longest_warmup, max(round(spec.warmup * lengths[0]), lengths[0] // 2))
+    name = key_of(jobs[-1].name, _key(jobs[-1], setup.cluster.backend.name), warmup)
+    folder = out.absolute() / "trunks" / name
+    every = math.ceil(lengths[-1] / _SAVES_A_TRUNK)
+
+    def branch(job: TrainJob) -> TrainJob:
+        is_plain = warmup == round(spec.warmup * job.steps)
+        own = spec if is_plain else spec.model_copy(update={"warmup": warmup / job.steps})
+        trunk = Trunk(folder=folder, every=every, fork=last_stable_step(job.steps, own))
+        return job.model_copy(update={"optimizer": own, "trunk": trunk})
+
+    return [*map(branch, jobs)]
 
 
 def run_points(
     jobs: Sequence[TrainJob], setup: Setup, store: Store, out: Path, label: str, sink: Sink
 ) -> list[Point]:
-    if setup.points_sit_exam and setup.exam:
-        setup = replace(setup, exam=setup.exam.model_copy(update={"every": 0}))
-        exams = (setup.exam_in(out / "exams" / str(number)) for number in range(len(jobs)))
-        jobs = [
-            job.model_copy(update={"exam": exam}) for job, exam in zip(jobs, exams, strict=True)
-        ]
-    keys = {job.name: _key(job, setup) for job in jobs}
-    points: dict[str, Point] = {}
-    for job in jobs:
-        if folder := store.find("points", keys[job.name]):
-            point = Point.model_validate_json((folder / _POINT_FILE).read_bytes())
-            sink(_started(job))
-            for step, metrics in enumerate(point.curve, 1):
-                sink(Measured(step, metrics, job.name))
-            sink(_ended(job, point, reused=True))
-            points[job.name] = point
-
-    pending = {job.name: job for job in jobs if job.name not in points}
-    ledgers = {name: Ledger() for name in pending}
-    # Small models' time grows more slowly than their FLOPs.
-    costs = {name: job.shape.matmul_params**0.75 for name, job in pending.items()}
-    total = sum(costs[name] * job.steps for name, job in pending.items())
-
-    def listen(event: Event) -> None:
-        if event.job not in pending:
-            return
-        job, ledger = pending[event.job], ledgers[event.job]
-        ledger.add(event)
-        match event:
-            case Ready():
-                sink(_started(job))
-            case Step():
-                sink(Measured(event.step, curve_metrics(event), job.name))
-                sink(Progress(label, sum(costs[n] * len(ledgers[n].steps) for n in costs), total))
-            case Finished():
-                curve = [curve_metrics(step) for step in ledger.steps]
-                scores = exam_scores(job, job.steps) if ledger.val_loss else {}
-                point = Point(val_loss=ledger.val_loss, curve=curve, scores=scores)
-                store.obtain("points", keys[job.name], lambda folder: _write(point, folder))
-                sink(_ended(job, point, reused=False))
-                points[job.name] = point
-
-    if pending:
+    if exam := setup.points_exam:
+        exams = (exam.held_in(out / "exams" / key_of(job.name)) for job in jobs)
+        jobs = [job.model_copy(update={"exam": one}) for job, one in zip(jobs, exams, strict=True)]
+    keeper = _Keeper(jobs, setup.cluster.backend.name, store, label, sink)
+    if pending := [job for job in jobs if not keeper.reuse(job)]:
         sink(Progress("starting the workers", 0, 0))
-        run_jobs(list(pending.values()), setup.cluster, out, listen)
-    if missing := keys.keys() - points.keys():
+        devices = devices_at_hand(setup.cluster, setup.layout, setup.points_devices)
+        lanes = share_out(pending, devices)
+        keeper.expect(pending)
+        run_lanes(lanes, setup.cluster, out, keeper.listen, devices.a_node // lanes[0][0].ranks)
+    if missing := {job.name for job in jobs} - keeper.points.keys():
         raise RunFailed(f"The worker ended without finishing {min(missing)}. See {out}.")
-    return [points[job.name] for job in jobs]
+    for scratch in ("trunks", "exams"):
+        shutil.rmtree(out / scratch, ignore_errors=True)
+    return [keeper.points[job.name] for job in jobs]
 
 
 def score_columns(points: Sequence[Point]) -> dict[str, list[float | None]]:
@@ -91,13 +88,92 @@ def score_columns(points: Sequence[Point]) -> dict[str, list[float | None]]:
     }
 
 
-def _key(job: TrainJob, setup: Setup) -> str:
+def all_steps_taken(jobs: Sequence[TrainJob]) -> dict[str, int]:
+    """By name. A branch takes only those that the one before it has not."""
+    taken = {job.name: job.steps for job in jobs}
+    for folder in {job.trunk.folder for job in jobs if job.trunk}:
+        chain = [job for job in jobs if job.trunk and job.trunk.folder == folder]
+        taken |= zip((job.name for job in chain), steps_taken(chain), strict=True)
+    return taken
+
+
+class _Keeper:
+    """Turns the workers' events into points, and tells the sink of each."""
+
+    def __init__(
+        self, jobs: Sequence[TrainJob], backend: str, store: Store, label: str, sink: Sink
+    ) -> None:
+        self._jobs, self._store = {job.name: job for job in jobs}, store
+        self._keys = {job.name: _key(job, backend) for job in jobs}
+        self._label, self._sink = label, sink
+        self._ledgers = {job.name: Ledger() for job in jobs}
+        self._done = self._total = 0.0
+        self.points: dict[str, Point] = {}
+
+    def reuse(self, job: TrainJob) -> bool:
+        if folder := self._store.find("points", self._keys[job.name]):
+            point = Point.model_validate_json((folder / _POINT_FILE).read_bytes())
+            self._sink(_started(job))
+            for step, metrics in point.curve.items():
+                self._sink(Measured(step, metrics, job.name))
+            self._end(job, point, reused=True)
+        return bool(folder)
+
+    def expect(self, jobs: Sequence[TrainJob]) -> None:
+        taken = all_steps_taken(jobs)
+        self._total = sum(effort_of(job) * taken[job.name] for job in jobs)
+
+    def listen(self, event: Event) -> None:
+        if not (job := self._jobs.get(event.job)):
+            return
+        self._ledgers[job.name].add(event)
+        match event:
+            case Ready():
+                self._sink(_started(job))
+            case Step():
+                self._done = min(self._total, self._done + effort_of(job))
+                if _is_on_curve(event, job):
+                    self._sink(Measured(event.step, curve_metrics(event), job.name))
+                    self._sink(Progress(self._label, self._done, self._total))
+            case Finished():
+                point = _point_of(job, self._ledgers.pop(job.name))
+                self._store.obtain("points", self._keys[job.name], lambda at: _write(point, at))
+                self._end(job, point, reused=False)
+
+    def _end(self, job: TrainJob, point: Point, *, reused: bool) -> None:
+        self.points[job.name] = point
+        if point.val_loss is None:
+            self._sink(PointEnded(job.name, "diverged", reused))
+        else:
+            figures = {"train/val_loss": point.val_loss, **point.scores}
+            self._sink(PointEnded(job.name, "ok", reused, figures))
+
+
+def _point_of(job: TrainJob, ledger: Ledger) -> Point:
+    loss = ledger.val_loss
+    # A branch has no first step of its own to be held against.
+    if loss and ledger.resumed_from_step and loss > WORSE_THAN_AT_FIRST * math.log(job.shape.vocab):
+        loss = None
+    return Point(
+        val_loss=loss,
+        curve={s.step: curve_metrics(s) for s in ledger.steps if _is_on_curve(s, job)},
+        scores=exam_scores(job, job.steps) if loss else {},
+        mixes={event.step: event.shares for event in ledger.remixes},
+    )
+
+
+def _is_on_curve(step: Step, job: TrainJob) -> bool:
+    every = math.ceil(job.steps / _STEPS_OF_A_CURVE)
+    return bool((job.steps - step.step) % every == 0 or step.trouble)
+
+
+def _key(job: TrainJob, backend: str) -> str:
     return key_of(
-        job.model_dump(mode="json", exclude={"name", "tokens", "layout", "micro_batch", "exam"}),
+        job.model_dump(mode="json", exclude=_HOW_IT_RUNS),
         job.exam
         and job.exam.job.model_dump(mode="json", include={"subjects", "task", "prompting"}),
-        setup.data.account.tokens_hash,
-        setup.cluster.backend.name,
+        [Account.read(one.parent).tokens_hash for one in (job.tokens, job.val_tokens) if one],
+        backend,
         code_version(
             ("core", "model", "worker", "backends", "stages/train", "stages/evaluate"),
             ("torch", "deepspeed", "numpy"),
@@ -111,11 +187,6 @@ def _write(point: Point, folder: Path) -> None:
 
 def _started(job: TrainJob) -> PointStarted:
     shape = {f"model.{name}": value for name, value in job.shape.model_dump().items()}
-    sizes = {"params": job.shape.matmul_params, "tokens": job.total_tokens}
-    return PointStarted(job.name, {**shape, **sizes, "train.steps": job.steps, "train.lr": job.lr})
-
-
-def _ended(job: TrainJob, point: Point, *, reused: bool) -> PointEnded:
-    if point.val_loss is None:
-        return PointEnded(job.name, "diverged", reused)
-    return PointEnded(job.name, "ok", reused, {"train/val_loss": point.val_loss, **point.scores})
+    sizes = {"params": job.shape.matmul_params, "tokens": job.total_tokens, "seed": job.seed}
+    train = {f"train.{name}": getattr(job, name) for name in ("steps", "lr", "global_batch")}
+    return PointStarted(job.name, {**shape, **sizes, **train})

@@ -1,14 +1,15 @@
 """What every training run of a trial shares, and the jobs that are made from it."""
 
+import json
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cached_property
 
 from seatrial.backends.registry import find_hardware
 from seatrial.core.devices import DeviceProfile
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, suggest
 from seatrial.core.jobs import TrainingExam, TrainJob
 from seatrial.core.layout import Layout
-from seatrial.core.layout_rules import check_layout, micro_batch_for
+from seatrial.core.layout_rules import check_layout, divisors, micro_batch_for
 from seatrial.core.shape import Shape
 from seatrial.core.spec import Precision
 from seatrial.launch.spec import Cluster
@@ -75,7 +76,8 @@ class Setup:
     seed: int
     profile: DeviceProfile | None = None
     exam: TrainingExam | None = None
-    points_sit_exam: bool = False
+    points_exam: TrainingExam | None = None
+    points_devices: int | None = None
 
     def __post_init__(self) -> None:
         if (tokens := self.data.index.count("train")) <= self.train.seq_len:
@@ -93,18 +95,35 @@ class Setup:
     def rung(self, hidden: int) -> Shape:
         return rung_of(self.model, hidden, self.data.index.vocab, self.train.seq_len)
 
-    def exam_in(self, folder: Path) -> TrainingExam | None:
-        return self.exam and self.exam.model_copy(update={"folder": folder.absolute()})
-
     def budget_tokens(self, shape: Shape) -> float:
         return self.train.budget_flops / shape.flops_per_token(self.train.seq_len)
 
-    def for_points(self) -> "Setup":
-        """Every layout trains the same model, so small ones take one that always fits them."""
-        dp = self.layout.dp if self.cluster.is_this_machine else 1
-        micro_batch = micro_batch_for(self.layout, self.train.global_batch, self.train.micro_batch)
-        train = self.train.model_copy(update={"compile": False, "micro_batch": micro_batch})
-        return replace(self, layout=Layout(dp=dp), train=train)
+    def full_steps(self, shape: Shape) -> int:
+        train = self.train
+        return train.steps_for(self.budget_tokens(shape)) if train.steps is None else train.steps
+
+    def point(self, name: str, shape: Shape, tokens: float, lr: float, batch: int) -> TrainJob:
+        """Every layout trains the same model, so a small one starts from one rank."""
+        most = micro_batch_for(self.layout, self.train.global_batch, self.train.micro_batch)
+        micro_batch = max(size for size in divisors(batch) if size <= most)
+        own = {"compile": False, "global_batch": batch, "micro_batch": micro_batch}
+        train = self.train.model_copy(update=own)
+        small = replace(self, layout=Layout(), train=train)
+        return small.job(name, shape, train.steps_for(tokens), lr)
+
+    @cached_property
+    def mix(self) -> dict[str, float] | None:
+        """The shares of the domains that `train.mix` gives any weight."""
+        if not self.train.mix:
+            return None
+        weights, known = json.loads(self.train.mix), self.data.index.domains(self.train.seq_len)
+        if unknown := sorted(name for name in weights.keys() - known.keys() if weights[name]):
+            raise BadInput(
+                f"train.mix names {unknown[0]}, which is no domain with a whole sequence of "
+                f"training tokens. {suggest(unknown[0], known)}"
+            )
+        total = sum(weights.values())
+        return {name: weight / total for name, weight in weights.items() if weight}
 
     def compiles(self, shape: Shape, steps: int) -> bool:
         if self.train.compile is not None:
@@ -130,5 +149,7 @@ class Setup:
             precision=precision_for(train, self.cluster),
             layout=self.layout,
             val_sequences=train.val_sequences,
+            mix=self.mix,
+            noise=train.noise,
             compile=self.compiles(shape, steps),
         )

@@ -1,5 +1,7 @@
+from seatrial.core.mix import Mix
+from seatrial.core.noise import NoiseSpec
 from seatrial.core.schedule import OptimizerSpec
-from seatrial.core.shape import Architecture
+from seatrial.core.shape import Activation, Architecture
 from seatrial.core.spec import Count, CountOrZero, Positive, Precision, Share, Spec
 
 
@@ -16,10 +18,16 @@ class ModelSpec(Spec):
     """Query heads."""
     kv_heads: Count | None = None
     """Key and value heads."""
+    gqa: bool = True
+    """Whether query heads share key and value heads, where `model.kv_heads` is unset."""
     head_size: Count | None = None
     """The width of a head."""
     ffn: Count | None = None
     """The feed-forward layer's width."""
+    activation: Activation = "swiglu"
+    """`swiglu`, or `gelu`, whose two matrices hold as many weights as SwiGLU's three."""
+    tied: bool = False
+    """Whether the output head is the embedding."""
     vocab: Count | None = None
     """Rows of the embedding. Unset: the tokenizer's size."""
     rope_base: Positive = 10_000.0
@@ -48,11 +56,13 @@ class TrainSpec(Spec):
     seq_len: Count = 256
     """Tokens a sequence."""
     global_batch: Count = 8
-    """Sequences a step, over all ranks."""
+    """Sequences a step, over all ranks. Unless you type it, the pilots may change it."""
     micro_batch: Count | None = None
     """Sequences that a rank takes in one pass. Unset: its whole share."""
     lr: Positive | None = None
     """The peak learning rate. Unset: the pilots choose."""
+    mix: Mix | None = None
+    """The domains' weights, such as `{law:3,web:1}`. Unset: the pilots', or each one's size."""
     precision: Precision | None = None
     """`fp32`, `bf16` or `fp16`. Unset: the backend's default."""
     compile: bool | None = None
@@ -64,6 +74,7 @@ class TrainSpec(Spec):
     validations: Count = 8
     """How often the full run is validated, its end included."""
     optimizer: OptimizerSpec = OptimizerSpec()
+    noise: NoiseSpec = NoiseSpec()
 
     @property
     def tokens_per_step(self) -> int:

@@ -41,6 +41,7 @@ def stability_metrics(ledger: Ledger) -> dict[str, float]:
         "interruptions": len(time.outages),
         **{f"interruptions_by_cause/{cause}": count for cause, count in causes.items()},
         "loss_spikes": ledger.spikes.count,
+        "hard_batches": ledger.spikes.hard_batches,
         "skipped_steps": sum(step.skipped for step in ledger.steps),
         "bad_steps": alarms["nan"] + alarms["zero_loss"],
         "rollbacks": ledger.rollbacks,

@@ -46,6 +46,8 @@ _WHAT_IS_TRAINED = {
     "lr",
     "optimizer",
     "precision",
+    "mix",
+    "noise",
 }
 
 
@@ -68,7 +70,7 @@ def full_job(
         "measure_peak": not setup.cluster.capabilities.emulates,
         "profiled_device": setup.profile,
         "fingerprint": out / "fingerprint.json",
-        "exam": setup.exam_in(out / "exams") if setup.exam and setup.exam.every else None,
+        "exam": setup.exam.held_in(out / "exams") if setup.exam and setup.exam.every else None,
         "faults": faults or FaultSpec(),
         "checkpointing": settled_tiers(checkpoint, name, out),
         "export": Export(folder=out / "model", tokenizer=tokenizer and tokenizer.absolute()),

@@ -41,6 +41,9 @@ _FREE_KEYS = (
     "faults.",
     "projection.",
     "device.",
+    "scaling.devices",
+    "pilot.gate",
+    "pilot.max_miss",
 )
 _SPEED_KEYS = ("plan.", "parallel.", "launcher.", "train.micro_batch", "train.compile")
 _FIRST_KINDS = (".txt", ".text", ".md", ".markdown", ".html", ".htm", ".xhtml", ".jsonl", ".ndjson")
@@ -67,7 +70,7 @@ def finished_result(request: Request) -> Result | None:
             result = Result.read(request.out)
             if result.status in ("ok", "diverged"):
                 # An ended run's speed must not be shown as that of a layout which never ran.
-                if difference := _changed(earlier.settings, claim.settings):
+                if difference := _changed(earlier.settings, _comparable(earlier, claim, request)):
                     raise _another_run(request, difference)
                 return result
     return None
@@ -142,6 +145,7 @@ def _resumable(request: Request, claim: Claim) -> Claim | None:
         return None
     if not earlier.hashes_every_kind:
         claim = claim.model_copy(update={"inputs_hash": inputs_hash(request, _FIRST_KINDS)})
+    claim = claim.model_copy(update={"settings": _comparable(earlier, claim, request)})
     difference = _difference(earlier, claim)
     if difference is None:
         return earlier
@@ -150,6 +154,17 @@ def _resumable(request: Request, claim: Claim) -> Claim | None:
     if ended or saved_elsewhere or any(out.glob("train/checkpoints/step-*")):
         raise _another_run(request, difference)
     return None
+
+
+def _comparable(earlier: Claim, claim: Claim, request: Request) -> dict[str, Any]:
+    """A run from before `scaling.design` had another ladder in its preset, and keeps its recipe."""
+    if "scaling.design" in earlier.settings:
+        return claim.settings
+    return {
+        key: value
+        for key, value in claim.settings.items()
+        if request.user_set(key) or not key.startswith(("scaling.", "pilot."))
+    }
 
 
 def _difference(earlier: Claim, claim: Claim) -> str | None:

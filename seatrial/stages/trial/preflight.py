@@ -8,6 +8,7 @@ from seatrial.core.errors import BadInput
 from seatrial.core.files import check_writable, sha256_of
 from seatrial.core.jobs import CheckpointSpec
 from seatrial.core.shape import Shape
+from seatrial.core.spec import changed
 from seatrial.core.store import key_of
 from seatrial.launch.durable import check_durable
 from seatrial.launch.slurm import check_slurm
@@ -18,10 +19,11 @@ from seatrial.stages.doctor.stage import every_device
 from seatrial.stages.drill.schedule import kinds_for
 from seatrial.stages.evaluate.models import find_model, origin_of
 from seatrial.stages.evaluate.stage import exam_hash, load_exam
+from seatrial.stages.pilot.variants import arm_shape, pilot_sizes, section
 from seatrial.stages.scaling.stage import check_scaling
 from seatrial.stages.speedup.stage import variants
 from seatrial.stages.train.ladder import shape_of
-from seatrial.stages.train.setup import check_training
+from seatrial.stages.train.setup import check_training, precision_for
 from seatrial.stages.trial.planning import emulated_estimate
 from seatrial.stages.trial.spec import Request, TrialSpec
 
@@ -57,7 +59,9 @@ def check_request(request: Request) -> None:
     if request.command == "drill":
         kinds_for(spec.drill, spec.parallel, spec.faults)
     if "scaling" in stages:
-        check_scaling(spec.scaling, spec.train)
+        check_scaling(spec.scaling, spec.model, spec.train, vocab_of(spec))
+    if "pilot" in stages:
+        _check_arms(request)
     if "data" in stages:
         check_data(spec.data)
         spec.exam_probes()
@@ -86,6 +90,9 @@ def inputs_hash(request: Request, endings: tuple[str, ...] = ("",)) -> str:
         parts.append(load_tokenizer(spec.data.tokenizer).tokenizer.to_str())
     if "data" in request.stages:
         parts += files_hashes(spec.data)
+    if "scaling" in request.stages:
+        parts += [sha256_of(one) for one in (spec.scaling.table, spec.scaling.predict) if one]
+    parts += [key_of(arm.name, arm.changes) for arm in request.arms if not arm.is_shipped]
     if "eval" in request.stages and spec.eval.path:
         parts.append(exam_hash(load_exam(spec.eval, spec.store)))
     if "eval" in request.stages and spec.eval.model:
@@ -117,8 +124,27 @@ def _check_layouts(request: Request) -> None:
                 emulated_estimate(spec, shape, layout, train.micro_batch)
 
 
+def _check_arms(request: Request) -> None:
+    spec = request.spec
+    for arm in (arm for arm in request.arms if not arm.is_shipped):
+        try:
+            for rung in pilot_sizes(
+                spec.pilot, spec.scaling, spec.model, spec.train, vocab_of(spec)
+            ):
+                arm_shape(arm.changes, spec.model, spec.train, rung.shape.hidden, rung.shape.vocab)
+            precision_for(changed(spec.train, section(arm.changes, "train")), spec.cluster)
+            if changes := section(arm.changes, "data"):
+                check_data(changed(spec.data, changes))
+        except BadInput as error:
+            raise BadInput(f"The ablation {arm.name} cannot run: {error}") from None
+
+
+def vocab_of(spec: TrialSpec) -> int:
+    return load_tokenizer(spec.data.tokenizer).size if spec.data.tokenizer else spec.data.vocab
+
+
 def possible_shapes(spec: TrialSpec) -> list[Shape]:
-    vocab = load_tokenizer(spec.data.tokenizer).size if spec.data.tokenizer else spec.data.vocab
+    vocab = vocab_of(spec)
     widths = [spec.model.hidden] if spec.model.hidden else spec.scaling.candidates
     return [shape_of(spec.model, hidden, vocab, spec.train.seq_len) for hidden in widths]
 

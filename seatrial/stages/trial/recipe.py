@@ -1,23 +1,31 @@
 """The full run's recipe and forecast: the user's values, else what the earlier stages found."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from seatrial.core.errors import BadInput
 from seatrial.core.files import write_atomically
+from seatrial.core.layout import Layout
 from seatrial.core.results import Choice, Findings, Origin
 from seatrial.core.shape import Shape
 from seatrial.core.spec import Record
 from seatrial.core.updates import Notice, Sink, ignore
 from seatrial.stages.pilot.stage import Pilots
-from seatrial.stages.scaling.law import Law
+from seatrial.stages.scaling.forecast import forecast_of
+from seatrial.stages.scaling.law import MAX_FRESH_EPOCHS, Law
 from seatrial.stages.scaling.sizing import best_shape
 from seatrial.stages.train.ladder import usual_lr
 from seatrial.stages.train.setup import Setup, precision_for
+from seatrial.stages.train.spec import TrainSpec
 from seatrial.stages.trial.spec import Request
 
-# Up to here, repeated data is nearly as good as fresh (Muennighoff et al. 2023).
-_MAX_FRESH_EPOCHS = 4
+_BATCH = "train.global_batch"
+_FORECASTS = (
+    ("scaling/predicted_loss", "train/val_loss", "scaling/prediction_error"),
+    ("scaling/predicted_bits_per_byte", "eval/bits_per_byte", "scaling/bits_per_byte_error"),
+)
 
 
 class Recipe(Record):
@@ -28,6 +36,9 @@ class Recipe(Record):
     lr: float
     choices: dict[str, Choice]
     forecast: Findings
+    global_batch: int | None = None
+    mix: str | None = None
+    """These two, where the pilots chose them."""
 
 
 def full_shape(request: Request, setup: Setup, law: Law | None) -> Shape:
@@ -39,14 +50,15 @@ def full_shape(request: Request, setup: Setup, law: Law | None) -> Shape:
 def decide(
     request: Request, setup: Setup, law: Law | None, pilots: Pilots | None, sink: Sink = ignore
 ) -> Recipe:
-    train = setup.train
     shape = full_shape(request, setup, law)
-    steps = train.steps_for(setup.budget_tokens(shape)) if train.steps is None else train.steps
+    batch, mix = (pilots.global_batch, pilots.mix) if pilots else (None, None)
+    setup = replace(setup, train=as_piloted(setup.train, setup.layout, batch, mix))
+    train, steps = setup.train, setup.full_steps(shape)
     lr = train.lr or (pilots.lr if pilots else usual_lr(shape.hidden))
     precision = precision_for(train, setup.cluster)
 
     def choice(key: str, value: int | float | str, otherwise: Origin) -> tuple[str, Choice]:
-        if request.spec.settings[key] is not None:
+        if request.spec.settings[key] is not None and (key, otherwise) != (_BATCH, "pilot"):
             given: Origin = "recipe" if key in request.reused else "preset"
             otherwise = "user" if request.user_set(key) else given
         return key, Choice(value=value, origin=otherwise)
@@ -58,14 +70,19 @@ def decide(
         ),
         choice("train.steps", steps, "budget"),
         choice("train.lr", lr, "pilot" if pilots else "default"),
+        choice(_BATCH, train.global_batch, "pilot" if batch else "default"),
+        *([choice("train.mix", train.mix, "pilot")] if train.mix else []),
         choice("train.precision", precision, "default"),
         choice("parallel.zero", setup.layout.zero_stage(precision), "default"),
     ]
     tokens = steps * train.tokens_per_step
     forecast = Findings()
     if law and tokens:
-        forecast = _forecast(law, pilots, shape.matmul_params, tokens)
-        if (epochs := tokens / setup.data.index.count("train")) > _MAX_FRESH_EPOCHS:
+        unique = setup.data.index.count("train")
+        forecast = forecast_of(
+            law, pilots.best if pilots else None, shape.matmul_params, tokens, unique
+        )
+        if (epochs := tokens / unique) > MAX_FRESH_EPOCHS and law.form != "repeated":
             sink(
                 Notice(
                     f"The full run reads its data {epochs:.1f} times; the law assumes fresh data."
@@ -78,7 +95,20 @@ def decide(
         lr=lr,
         choices=dict(choices),
         forecast=forecast,
+        global_batch=batch,
+        mix=mix,
     )
+
+
+def as_piloted(train: TrainSpec, layout: Layout, batch: int | None, mix: str | None) -> TrainSpec:
+    """A larger batch is accumulated, so that it needs no more memory than was checked."""
+    changes: dict[str, object] = {
+        "mix": mix or train.mix,
+        "global_batch": batch or train.global_batch,
+    }
+    if batch and batch > train.global_batch and not train.micro_batch:
+        changes["micro_batch"] = math.gcd(batch, train.global_batch) // layout.dp or None
+    return train.model_copy(update=changes)
 
 
 def freeze(recipe: Recipe, file: Path) -> Recipe:
@@ -99,19 +129,11 @@ def _layout_choices(recipe: Recipe) -> dict[str, Choice]:
     return {key: choice for key, choice in recipe.choices.items() if key.startswith("parallel.")}
 
 
-def hindsight(recipe: Recipe, trained: Findings) -> Findings:
-    """How far the forecast was from the loss that was then measured, as a share of that loss."""
-    if (predicted := recipe.forecast.modelled.get("scaling/predicted_loss")) is None:
-        return Findings()
-    error = {"scaling/prediction_error": predicted / trained.metrics["train/val_loss"] - 1}
-    return Findings(emulated=error) if trained.emulated else Findings(measured=error)
-
-
-def _forecast(law: Law, pilots: Pilots | None, params: int, tokens: int) -> Findings:
-    """The law's loss, scaled by how far the final recipe's pilot came from the law."""
-    swept, correction = law.loss(params, tokens), 1.0
-    if pilots and (best := pilots.best):
-        correction = best.loss / law.loss(best.params, best.tokens)
-    return Findings(
-        modelled={"scaling/predicted_loss": swept * correction, "scaling/uncorrected_loss": swept}
-    )
+def hindsight(recipe: Recipe, found: Findings) -> Findings:
+    """How far each forecast was from what was then measured, as a share of that."""
+    errors = {
+        error: recipe.forecast.modelled[predicted] / found.metrics[measured] - 1
+        for predicted, measured, error in _FORECASTS
+        if predicted in recipe.forecast.modelled and found.metrics.get(measured)
+    }
+    return Findings(emulated=errors) if found.emulated else Findings(measured=errors)

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from seatrial.core.errors import BadInput
 from seatrial.core.results import RECIPE_FILE, Result
+from seatrial.core.spec import changed
 from seatrial.stages.trial.spec import Request, TrialSpec
 from seatrial.stages.verdict.runs import Run
 
@@ -81,15 +82,8 @@ def _tokenizer_of(run: Run) -> Path:
 
 
 def _changed(spec: TrialSpec, values: dict[str, Any]) -> TrialSpec:
-    tree = spec.model_dump(mode="json")
-    for key, value in values.items():
-        *sections, name = key.split(".")
-        branch = tree
-        for section in sections:
-            branch = branch[section]
-        branch[name] = value
     try:
-        return TrialSpec.model_validate(tree)
+        return changed(spec, values)
     except ValidationError as error:
         first = error.errors()[0]
         raise BadInput(

@@ -22,7 +22,7 @@ from seatrial.stages.doctor.spec import DoctorSpec
 from seatrial.stages.drill.spec import DrillSpec
 from seatrial.stages.evaluate.spec import EvalSpec
 from seatrial.stages.evaluate.stage import load_exam, score_job
-from seatrial.stages.pilot.spec import PilotSpec
+from seatrial.stages.pilot.spec import Arm, PilotSpec
 from seatrial.stages.plan.spec import PlanSpec
 from seatrial.stages.scaling.spec import ScalingSpec
 from seatrial.stages.speedup.spec import SpeedupSpec
@@ -103,12 +103,12 @@ class TrialSpec(Spec):
         chosen = chosen_profile(self.device, self.home, self.backend.name)
         profile = chosen if self.device.name else measured or chosen
         shared = (self.model, self.train, self.parallel, self.cluster, self.seed)
-        return Setup(data, *shared, profile, self._exam(data), self.pilot.rank_by != "loss")
+        exam = self._exam(data, self.eval) if self.eval.every else None
+        return Setup(data, *shared, profile, exam, self._points_exam(data), self.scaling.devices)
 
     def exam_probes(self) -> tuple[Probe, ...]:
         """What of the exam in use the corpus is searched for."""
-        is_demo = self.eval.name == self.data.source == "demo"
-        if not (self.eval.enabled and (self.eval.path or is_demo)) or self.data.source == "random":
+        if not self._has_exam:
             return ()
         whole = self.eval.model_copy(update={"limit": None, "shots": 0, "cot": False})
         return probes_of(load_exam(whole, self.store, self.data.seed))
@@ -117,11 +117,26 @@ class TrialSpec(Spec):
     def examines_in_training(self) -> bool:
         return bool(self.eval.every) or self.pilot.rank_by != "loss"
 
-    def _exam(self, data: PreparedData) -> TrainingExam | None:
-        if not (self.examines_in_training and data.tokenizer):
+    @property
+    def _has_exam(self) -> bool:
+        is_given = bool(self.eval.path) or self.eval.name == self.data.source == "demo"
+        return self.eval.enabled and is_given and self.data.source != "random"
+
+    def _exam(self, data: PreparedData, spec: EvalSpec) -> TrainingExam | None:
+        if not data.tokenizer:
             return None
-        job = score_job(self.eval, load_exam(self.eval, self.store, self.data.seed), Path(), Path())
-        return TrainingExam(job=job, tokenizer=data.tokenizer, folder=Path(), every=self.eval.every)
+        job = score_job(spec, load_exam(spec, self.store, self.data.seed), Path(), Path())
+        return TrainingExam(job=job, tokenizer=data.tokenizer, folder=Path(), every=spec.every)
+
+    def _points_exam(self, data: PreparedData) -> TrainingExam | None:
+        """For the forecast alone, it is cut down to what gives bits per byte."""
+        if self.pilot.rank_by != "loss":
+            return self._exam(data, self.eval.model_copy(update={"every": 0}))
+        if not (self.scaling.exam and self._has_exam and self.eval.prompting.cloze):
+            return None
+        brief = {"every": 0, "shots": 0, "cot": False, "chat": False, "rotations": False}
+        exam = self._exam(data, self.eval.model_copy(update=brief))
+        return exam if exam and any(one.questions[0].answer for one in exam.job.subjects) else None
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(
@@ -142,6 +157,8 @@ class Request(Spec):
     """The job of its multirun that is its baseline."""
     reused: tuple[str, ...] = ()
     """The keys that it took from `recipe`."""
+    arms: tuple[Arm, ...] = ()
+    """What `pilot.ablations` declares."""
 
     def with_spec(self, **changes: object) -> "Request":
         return self.model_copy(update={"spec": self.spec.model_copy(update=changes)})
@@ -195,6 +212,12 @@ class Request(Spec):
     @property
     def trains(self) -> bool:
         return bool({"scaling", "pilot", "train", "speedup"} & set(self.stages))
+
+    @property
+    def pilots_choose_batch(self) -> bool:
+        """With a number of steps given, another batch would be another length too."""
+        is_given = self.user_set("train.global_batch") or "train.global_batch" in self.reused
+        return "pilot" in self.stages and not is_given and self.spec.train.steps is None
 
     @property
     def typed_keys(self) -> set[str]:

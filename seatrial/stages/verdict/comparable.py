@@ -8,6 +8,8 @@ from seatrial.stages.verdict.runs import Run
 _SAME_TRAINING = {
     "model": ("model.",),
     "batch": ("train.global_batch", "train.seq_len"),
+    "data mix": ("train.mix",),
+    "noise": ("train.noise.",),
     "optimizer": ("train.lr", "train.steps", "train.optimizer."),
 }
 _SAME_INPUTS = {"tokenizer": "tokenizer_hash", "data": "data_hash", "model": "model_hash"}
@@ -54,7 +56,9 @@ def differences(first: Run, other: Run) -> Iterator[str]:
         changes = [
             f"{key}={value}, then {other.settings[key]}"
             for key, value in first.settings.items()
-            if key.startswith(prefixes) and other.settings.get(key, value) != value
+            if key.startswith(prefixes)
+            and key != "model.gqa"  # model.kv_heads says it all
+            and other.settings.get(key, value) != value
         ]
         if changes:
             yield f"{what} ({'; '.join(changes)})"

@@ -11,6 +11,7 @@ from seatrial.stages.verdict.runs import Run, basis_of
 _SIGNIFICANT = 0.025
 _UPSETS = {
     "stability/loss_spikes": "Loss spikes",
+    "stability/hard_batches": "Brief, recurring rises of the loss",
     "stability/restarts": "Restarts",
     "stability/bad_steps": "Steps with a NaN or a zero loss",
 }

@@ -24,6 +24,14 @@ _Read = TypeVar("_Read")
 NEEDED_FILES = ("train/steps", "train/fingerprint", "train/recipe", "eval/predictions")
 """With the result and the config, these are all that a verdict reads."""
 
+_BEFORE_THEY_WERE_KEYS = {
+    "model.activation": "swiglu",
+    "model.tied": False,
+    "train.mix": None,
+    "train.noise.embeddings": 0.0,
+    "train.noise.hidden": 0.0,
+}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -40,7 +48,12 @@ class Run:
             )
         chosen = {key: choice.value for key, choice in self.result.choices.items()}
         shape = self._read(RECIPE_FILE, lambda f: dict(json.loads(read_text(f))["shape"])) or {}
-        return config | chosen | {f"model.{key}": value for key, value in shape.items()}
+        return (
+            _BEFORE_THEY_WERE_KEYS
+            | config
+            | chosen
+            | {f"model.{key}": value for key, value in shape.items()}
+        )
 
     @cached_property
     def steps(self) -> dict[str, NDArray[np.float64]] | None:

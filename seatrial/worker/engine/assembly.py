@@ -74,7 +74,7 @@ def _pipeline(model: Decoder, mesh: Mesh) -> Any:
         loss_fn=lambda features, targets: model.head(features, targets),
         partition_method="uniform",
     )
-    if model.shape.is_pangu:
+    if model.shape.is_tied:
         tied = [(h.parameter, mesh.ends.group) for h in model.held() if h.name == "embed.weight"]
         pipeline.get_tied_weights_and_groups = lambda: tied
     return pipeline

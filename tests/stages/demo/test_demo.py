@@ -3,7 +3,13 @@ import pyarrow.parquet as pq
 from seatrial.core.store import Store
 from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.data.stage import prepare_data
-from seatrial.stages.demo.corpus import DOCUMENTS_A_TOPIC, PLANTED_A_TOPIC
+from seatrial.stages.demo.corpus import (
+    DOCUMENTS_A_TOPIC,
+    PLANTED_A_TOPIC,
+    RANDOM_DOCUMENTS,
+    RANDOM_DOMAIN,
+    SPAM_A_TOPIC,
+)
 from seatrial.stages.demo.stage import demo_folder
 from seatrial.stages.evaluate.spec import EvalSpec
 from seatrial.stages.evaluate.stage import load_exam
@@ -19,8 +25,10 @@ def test_the_seed_decides_every_byte(tmp_path):
 
 def test_cleaning_finds_what_was_planted_and_the_rest_teaches_the_exam(store, tmp_path):
     data = prepare_data(DataSpec(source="demo", vocab=257), store, tmp_path)
-    planted = dict.fromkeys(("exact_duplicate", "near_duplicate", "advertising"), PLANTED_A_TOPIC)
-    assert [(d.kept, d.dropped) for d in data.account.domains] == [(DOCUMENTS_A_TOPIC, planted)] * 4
+    planted = dict.fromkeys(("exact_duplicate", "near_duplicate"), PLANTED_A_TOPIC)
+    found = {one.domain: (one.kept, one.dropped) for one in data.account.domains}
+    assert found.pop(RANDOM_DOMAIN) == (RANDOM_DOCUMENTS, {})
+    assert [*found.values()] == [(DOCUMENTS_A_TOPIC, planted | {"advertising": SPAM_A_TOPIC})] * 4
 
     text = "".join(pq.read_table(data.findings.files["data/clean"])["text"].to_pylist())
     for subject in load_exam(EvalSpec(name="demo"), store):

@@ -82,6 +82,7 @@ def test_pilots_can_be_ranked_by_the_exam(store, tmp_path):
     # The corpus has no Russian, so the better a pilot learns it, the worse it does here.
     exam = write_exam(tmp_path / "exam", {"a": [[0, "问", "жук", "щи", "юг", "яд", "A"]]})
     pilots = ["pilot.width=32", "pilot.tokens=4000", "pilot.lr_factors=[1e-2,1,5]"]
+    pilots += ["pilot.seeds=2", "pilot.mix.enabled=false"]
     ranking = [f"eval.path={exam}", "eval.shots=0", "pilot.rank_by=bits_per_byte"]
     spec = compose(["data.vocab=300", "train.seq_len=32", f"home={tmp_path}", *pilots, *ranking])
     setup = spec.setup(prepare_data(spec.data, store, tmp_path / "data"))

@@ -107,3 +107,14 @@ def test_spikes_are_counted_once_each_and_noise_is_not(spikes, count):
     for loss in losses.tolist():
         counter.add(loss)
     assert counter.count == count
+
+
+def test_batches_from_a_hard_domain_are_no_spikes_and_hide_none():
+    losses = 1 + np.random.default_rng(0).normal(0, 0.02, 2000)
+    losses[100:1100:50] += 1
+    losses[1500:1505] += 1
+    losses[1800] += 9
+    counter = SpikeCounter()
+    for loss in losses.tolist():
+        counter.add(loss)
+    assert (counter.count, counter.hard_batches) == (2, 20)

@@ -15,10 +15,8 @@ def setup(store, tmp_path):
 
 
 def test_points_of_a_large_layout_take_one_rank_but_no_larger_a_micro_batch(setup):
-    small = setup(
-        "launcher=slurm", "parallel.dp=64", "parallel.tp=2", "train.global_batch=256"
-    ).for_points()
-    job = small.job("point", small.rung(32), 1, 1e-3)
+    large = setup("launcher=slurm", "parallel.dp=64", "parallel.tp=2", "train.global_batch=256")
+    job = large.point("point", large.rung(32), 1, 1e-3, 256)
     assert (job.layout.ranks, job.global_batch, job.micro_batch) == (1, 256, 4)
 
 
@@ -39,3 +37,9 @@ def test_only_a_long_run_is_compiled_unless_the_user_says(setup):
 def test_a_split_too_small_to_use_is_refused(setup, overrides, message):
     with pytest.raises(BadInput, match=message):
         setup(*overrides)
+
+
+def test_a_mix_that_names_no_domain_of_the_data_is_refused(setup):
+    assert setup("train.mix={random:3,absent:0}").mix == {"random": 1}
+    with pytest.raises(BadInput, match="Did you mean random"):
+        setup("train.mix={randon:3}").mix  # noqa: B018

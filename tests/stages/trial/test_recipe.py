@@ -2,7 +2,7 @@ import pytest
 
 from seatrial.compose import requests_for
 from seatrial.core.errors import BadInput
-from seatrial.core.results import Findings
+from seatrial.core.results import Choice, Findings
 from seatrial.stages.data.stage import prepare_data
 from seatrial.stages.pilot.stage import Pilots
 from seatrial.stages.scaling.law import Law, Observation
@@ -59,3 +59,12 @@ def test_a_resumed_run_keeps_its_first_recipe_and_forecast_but_not_on_other_data
     assert freeze(recipe([], law(b=100)), file) == first
     with pytest.raises(BadInput, match="other tokens"):
         freeze(recipe(["data.seed=1"]), file)
+
+
+def test_the_pilots_batch_keeps_the_budget_and_their_mix_is_in_the_recipe(recipe):
+    usual = recipe([], law(), Pilots(0.01, None, Findings()))
+    piloted = recipe([], law(), Pilots(0.01, None, Findings(), 8, '{"random": 1.0}'))
+    assert piloted.steps == pytest.approx(usual.steps / 2, abs=1)
+    assert usual.choices["train.global_batch"] == Choice(value=4, origin="preset")
+    assert piloted.choices["train.global_batch"] == Choice(value=8, origin="pilot")
+    assert piloted.choices["train.mix"] == Choice(value='{"random": 1.0}', origin="pilot")

@@ -1,0 +1,1 @@
+gelu: [model.activation=gelu]

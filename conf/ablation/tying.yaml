@@ -1,0 +1,1 @@
+tied: [model.tied=true]

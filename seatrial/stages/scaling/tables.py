@@ -1,0 +1,74 @@
+"""Anyone's table of runs, to fit or to predict."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from seatrial.core.errors import BadInput, suggest
+from seatrial.core.numbers import decimal_mark_of, parse_number
+from seatrial.core.tables import Row, column_name, read_table
+
+MAX_ROWS = 5000
+_OTHER_NAMES = {
+    **dict.fromkeys(("n", "parameters", "model_size", "model size", "参数量"), "params"),
+    **dict.fromkeys(("d", "training_tokens", "training tokens", "数据量"), "tokens"),
+    **dict.fromkeys(("val_loss", "validation loss", "损失"), "loss"),
+    "unique tokens": "unique_tokens",
+}
+_NO_LOSS = {"", "nan", "inf", "infinity", "na", "n/a", "null", "none", "-", "diverged"}
+_YES, _NO = {"1", "1.0", "true", "yes", "y", "是"}, {"", "0", "0.0", "false", "no", "n", "否"}
+_RANGES = {"loss": (1e-6, 1e6)}
+_RANGE_OF_COUNTS = (1.0, 1e18)
+
+
+@dataclass(frozen=True)
+class TableRun:
+    params: float
+    tokens: float
+    unique_tokens: float | None = None
+    loss: float | None = None
+    """None if it diverged, or is to be predicted."""
+    is_excluded: bool = False
+
+
+def read_runs(path: Path, *, with_loss: bool, exclude: str | None = None) -> list[TableRun]:
+    rows = read_table(path, ["params", "tokens", *["loss"] * with_loss], _OTHER_NAMES)
+    if not 0 < len(rows) <= MAX_ROWS:
+        raise BadInput(f"{path} has {len(rows):,} rows. Give from 1 to {MAX_ROWS:,}.")
+    columns, flag = {name for row in rows for name in row.cells}, column_name(exclude or "")
+    if exclude and flag not in columns:
+        raise BadInput(
+            f"scaling.exclude={exclude} is no column of {path}. {suggest(flag, columns)}"
+        )
+    numeric = ("params", "tokens", "unique_tokens", "loss")
+    mark = decimal_mark_of(row.cells.get(name, "") for row in rows for name in numeric)
+    runs = []
+    for row in rows:
+        try:
+            runs.append(_run_of(row, mark, with_loss, flag))
+        except BadInput as error:
+            raise BadInput(f"{row.where}: {error}") from None
+    return runs
+
+
+def _run_of(row: Row, mark: str | None, with_loss: bool, flag: str) -> TableRun:
+    def typed(column: str) -> str:
+        return row.cells.get(column, "").strip()
+
+    def number(column: str) -> float:
+        low, high = _RANGES.get(column, _RANGE_OF_COUNTS)
+        if not low <= (value := parse_number(typed(column), column, mark)) <= high:
+            raise BadInput(f"{column} is {typed(column)!r}. Give one from {low:g} to {high:g}.")
+        return value
+
+    if flag and typed(flag).lower() not in _YES | _NO:
+        raise BadInput(f"{flag} is {typed(flag)!r}. Write 1 to leave the row out, or 0.")
+    has_loss = with_loss and typed("loss").lower() not in _NO_LOSS
+    # A loss of zero is what some kernels make of NaN.
+    has_loss = has_loss and parse_number(typed("loss"), "loss", mark) != 0
+    return TableRun(
+        number("params"),
+        number("tokens"),
+        number("unique_tokens") if typed("unique_tokens") else None,
+        number("loss") if has_loss else None,
+        is_excluded=bool(flag) and typed(flag).lower() in _YES,
+    )
