@@ -24,7 +24,7 @@ from seatrial.stages.plan.stage import as_training, plan_errors
 from seatrial.stages.scaling.law import Law
 from seatrial.stages.scaling.stage import run_sweep
 from seatrial.stages.speedup.stage import measure_speedup
-from seatrial.stages.train.setup import Setup, precision_for
+from seatrial.stages.train.setup import Setup, as_piloted, precision_for
 from seatrial.stages.train.stage import findings_so_far, full_job, train_model
 from seatrial.stages.trial.planning import (
     as_planned,
@@ -34,7 +34,7 @@ from seatrial.stages.trial.planning import (
     trial_profile,
 )
 from seatrial.stages.trial.preflight import doctor_ranks
-from seatrial.stages.trial.recipe import Recipe, as_piloted, decide, freeze, full_shape, hindsight
+from seatrial.stages.trial.recipe import Recipe, decide, freeze, full_shape, hindsight
 
 # Prefect's cache keys miss changed code and changed files. The store does the caching.
 _task = task(cache_policy=NO_CACHE, persist_result=False)
@@ -90,7 +90,8 @@ def pilot(log: Logbook, setup: Setup, law: Law | None) -> Pilots:
         log.record(pilots.findings)
         if reason := objection(spec.pilot, pilots.best, pilots.checks):
             has_begun = (request.out / RECIPE_FILE).exists()
-            if spec.pilot.gate and "train" in request.stages and not has_begun:
+            is_anothers_law = spec.scaling.table and pilots.best
+            if spec.pilot.gate and "train" in request.stages and not (has_begun or is_anothers_law):
                 raise stop(reason, pilots.best)
             log.sink(Notice(reason, is_urgent=True))
     return pilots

@@ -67,7 +67,9 @@ def requests_for(
     command: str, overrides: Sequence[str], *, multirun: bool = False
 ) -> list[Request]:
     """One request, or one for each combination of a multirun. Each has its own `out`."""
-    axes = [_values(override, multirun) for override in _with_one_text_key(overrides)]
+    axes = [
+        _values(override, multirun) for override in _with_one_text_key(_with_one_mix(overrides))
+    ]
     if math.prod(map(len, axes)) > MAX_JOBS:
         raise BadInput(f"The multirun has more than {MAX_JOBS} jobs. Sweep fewer values.")
     jobs = []
@@ -140,7 +142,7 @@ def _with_leaders(requests: Sequence[Request]) -> list[Request]:
 
 
 def compose(overrides: Sequence[str]) -> TrialSpec:
-    overrides = _with_one_text_key(overrides)
+    overrides = _with_one_text_key(_with_one_mix(overrides))
     keys = [_split(override)[0] for override in overrides]
     implied = {
         _split(choice)[0]: choice
@@ -166,6 +168,16 @@ def _with_one_text_key(overrides: Sequence[str]) -> Sequence[str]:
         return overrides
     pairs = ",".join(f"{m[1] or '*'}:{m[2]}" for m in found.values() if m)
     return [*(one for one in overrides if not found[one]), f"data.text_key={{{pairs}}}"]
+
+
+def _with_one_mix(overrides: Sequence[str]) -> Sequence[str]:
+    """A shell makes `train.mix=a:3 train.mix=b:1` of `train.mix={a:3,b:1}`."""
+    pieces = [one for one in overrides if re.fullmatch(r"train\.mix=[^{},]+:[^{},]+", one)]
+    whole = ",".join(one.partition("=")[2] for one in pieces)
+    return [
+        *(one for one in overrides if one not in pieces),
+        *[f"train.mix={{{whole}}}"] * bool(pieces),
+    ]
 
 
 def _detected(spec: TrialSpec) -> TrialSpec:
@@ -199,6 +211,8 @@ def _split(override: str) -> tuple[str, str]:
 def _values(override: str, multirun: bool) -> list[str]:
     """The overrides, of one value each, that a sweep stands for."""
     key, value = _split(override)
+    if key == "pilot.ablations" and value.endswith((".yaml", ".yml")) and not multirun:
+        return [f"{key}={_quoted(value)}"]
     if key in _TEXT_KEYS and not value.startswith(("'", '"')):
         is_swept = multirun and key != "compare.baseline" and not value.startswith("{")
         return [f"{key}={one}" for one in (value.split(",") if is_swept else [value])]

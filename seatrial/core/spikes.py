@@ -1,6 +1,7 @@
 """A spike is a run of steps whose loss is far above that of the steps before it.
 
 Brief ones that keep coming back at about one height are the data's: batches from a hard domain.
+No batch is harder than the first was for the untrained model.
 """
 
 import math
@@ -20,7 +21,7 @@ class SpikeCounter:
 
     def __init__(self, recent: Iterable[float] = ()) -> None:
         self._lasting = self._length = 0
-        self._latest = 0.0
+        self._first = self._latest = 0.0
         self._rises: list[float] = []
         """Of the brief ones, in order of size."""
         self.recent: deque[float] = deque(recent, maxlen=self.WINDOW)
@@ -47,10 +48,15 @@ class SpikeCounter:
         if not 0 < loss < math.inf:
             return
         self._length = self._length + 1 if self.is_high(loss) else 0
+        self._first = self._first or loss
         if self._length == 1:
             self._latest = loss - statistics.median(self.recent)
             insort(self._rises, self._latest)
-        elif self._length == self.BRIEF_STEPS + 1:
+        if (
+            self._length
+            and self._latest
+            and (self._length > self.BRIEF_STEPS or loss > self._first)
+        ):
             self._rises.remove(self._latest)
-            self._lasting += 1
+            self._lasting, self._latest = self._lasting + 1, 0.0
         self.recent.append(loss)

@@ -68,7 +68,7 @@ class Decoder(nn.Module):
         self.shape, self.split = shape, split or Split()
         self.routing = RoutingRecord()
         self.noise = NoiseSpec()
-        """The engine sets it for a training step alone."""
+        """It is set for a training step alone."""
         split = self.split
         if split.is_first:
             self.embed = Embedding(shape, split.tensor)

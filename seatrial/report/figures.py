@@ -1,11 +1,14 @@
 """A result's headline figures in words, the same for the terminal and the page."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from seatrial.core.results import Result
 from seatrial.core.trace import PARTS
 
+# Not `str.format`, which would take the dot in an arm's name for an attribute.
+_SLOT = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
 _EMULATION_NOTE = (
     "Emulated: this run had another device's arithmetic on a CPU. Its losses and scores stand for "
     "that device. Its speed is modelled by the planner. Other timings are the host's."
@@ -56,7 +59,7 @@ def _figure(result: Result, name: str, label: str, form: str, note: str = "") ->
     """`note` may name other metrics in braces. It is left out if the run lacks one of them."""
     if name in result.metrics:
         try:
-            note = note.format_map(result.metrics)
+            note = _SLOT.sub(lambda slot: format(result.metrics[slot[1]], slot[2] or ""), note)
         except KeyError:
             note = ""
         yield Figure(label, format(result.metrics[name], form), result.basis.get(name, ""), note)

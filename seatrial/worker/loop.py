@@ -78,6 +78,7 @@ class _Training:
             if warning:
                 emit(warning)
             if response == "diverged":
+                self._await_checkpoint()  # the next job may share its trunk
                 return "diverged"
             if response == "rollback":
                 emit(RolledBack(job=job.name, step=(step := self._load())))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seatrial.core.events import Routing, Step, Trouble, Validated, Warned
+from seatrial.core.noise import NoiseSpec
 from seatrial.core.schedule import lr_at
 from seatrial.core.stragglers import StragglerWatch
 from seatrial.worker import replicas
@@ -101,9 +102,11 @@ class Stepper:
         checksums = [replicas.checksums(engine)] if is_checked else []
         with span("data"):
             windows = self._feed.train(step)
+        engine.model.noise = job.noise
         outcome = engine.step(
             windows, lr, partial(self._guard.objection, step) if job.faults else None
         )
+        engine.model.noise = NoiseSpec()
         rank.backend.synchronize()
         waited = rank.vitals.take_waited_seconds()
         self._saboteur.stretch(time.perf_counter() - began - waited)

@@ -45,3 +45,7 @@ def test_a_mix_is_one_key_however_it_is_typed(typed):
 def test_a_mix_without_sound_weights_is_refused(typed):
     with pytest.raises(BadInput, match="law:3"):
         compose([f"train.mix={typed}"])
+
+
+def test_a_mix_that_the_shell_has_cut_at_its_comma_is_whole():
+    assert json.loads(compose(["train.mix=a:3", "train.mix=b:1"]).train.mix) == {"a": 3, "b": 1}

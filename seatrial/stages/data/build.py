@@ -60,7 +60,7 @@ def tokenise(
     """Fills the entry from the cleaned shards."""
     work, spec, numbers = pool.work, rules.spec, range(tally.counts["shards"]["all"])
     _check_enough(tally, spec)
-    cuts = tokenising.cuts_for(work, tally.counts["kept"], spec.val_share)
+    cuts = {} if rules.withheld else tokenising.cuts_for(work, tally.counts["kept"], spec.val_share)
     if not (saved := work.root / "tokenizer").exists():
         if given is None:
             share = spec.vocab * _SAMPLE_CHARS_A_TOKEN / tally.counts["chars"].total()

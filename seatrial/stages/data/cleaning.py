@@ -23,7 +23,7 @@ class Rules:
     words: tuple[str, ...] = ()
     probes: tuple[Probe, ...] = ()
     withheld: frozenset[str] = frozenset()
-    """The sources of documents that another preparation validates on."""
+    """The sources of documents that another preparation validates on. Then none is held out."""
 
 
 class Cleaner:

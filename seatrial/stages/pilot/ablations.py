@@ -68,7 +68,7 @@ def _prepared(
         if isinstance(update, Progress):
             sink(update)
 
-    shared = {"tokenizer": str(setup.data.tokenizer), "val_share": 1e-12, "enabled": True}
+    shared = {"tokenizer": str(setup.data.tokenizer), "enabled": True}
     withheld = held_out_and_their_copies(setup.data.folder)
     spec, launcher = spec.model_copy(update=shared), setup.cluster.launcher
     return prepare_data(spec, store, out, progress_alone, exam, launcher, withheld)

@@ -11,7 +11,9 @@ from seatrial.stages.scaling.design import Rung
 from seatrial.stages.scaling.law import Law, Observation
 
 _SIZES_CHECKED = 2
-_WAY_PAST = "The full run was not started. To run it anyway, set pilot.gate=false."
+_WAY_PAST = (
+    "The full run was not started. To run it anyway, set pilot.gate=false, with another out."
+)
 
 
 def check_on_ladder(

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
-from seatrial.core.errors import Diverged
+from seatrial.core.errors import BadInput, Diverged
+from seatrial.core.layout_rules import micro_batch_for
 from seatrial.core.mix import MAX_DOMAINS, mix_text
 from seatrial.core.results import Findings
 from seatrial.core.shape import Shape
@@ -27,7 +29,7 @@ from seatrial.stages.scaling.design import design_ladder
 from seatrial.stages.scaling.law import Law, Observation
 from seatrial.stages.scaling.spec import ScalingSpec
 from seatrial.stages.train.ladder import FEWEST_TOKENS_A_STEP, usual_lr
-from seatrial.stages.train.setup import Setup
+from seatrial.stages.train.setup import Setup, as_piloted
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def run_pilots(
     adopted = effects.keys() & {rate.name, batch.name, mix.name}
     effects |= {name: effects[name].model_copy(update={"is_adopted": True}) for name in adopted}
 
-    final = Variant("final", "", rate.lr_factor, batch.batch_factor, mix.mix)
+    final = Variant("final", "", rate.lr_factor, batch.batch_factor, mix.mix, has_trials_seed=True)
     gain = math.prod(1 + (effects[name].change or 0) for name in adopted)
     checks, best = check_on_ladder(final, batch, gain, rungs, brief.law, bench)
     record = PilotRecord(
@@ -163,11 +165,18 @@ def _best_rate(rates: Sequence[Variant], bench: Bench, rank_by: str, sink: Sink)
 
 def _batches(spec: PilotSpec, rate: Variant, bench: Bench, setup: Setup) -> list[Variant]:
     """At the chosen rate, and only those that every size and the full run's layout can take."""
-    unit = setup.layout.dp * (setup.train.micro_batch or 1)
+
+    def suits_the_layout(batch: float) -> bool:
+        with suppress(BadInput):
+            train = as_piloted(setup.train, setup.layout, int(batch), None)
+            micro_batch_for(setup.layout, train.global_batch, train.micro_batch)
+            return batch == train.global_batch
+        return False
+
     return [
         Variant(f"batch_x{factor:g}", f"{factor:g} × the batch", rate.lr_factor, factor)
         for factor in sorted({*spec.batch_factors} - {1})
-        if (setup.train.global_batch * factor) % unit == 0
+        if suits_the_layout(setup.train.global_batch * factor)
         and (factor > 1 or setup.train.tokens_per_step * factor >= FEWEST_TOKENS_A_STEP)
         and all((rung.batch * factor).is_integer() for rung in bench.rungs)
     ]

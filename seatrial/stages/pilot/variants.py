@@ -10,6 +10,7 @@ from seatrial.core.jobs import TrainJob
 from seatrial.core.mix import MixLimits
 from seatrial.core.shape import Shape
 from seatrial.core.spec import changed
+from seatrial.core.store import key_of
 from seatrial.stages.data.stage import PreparedData
 from seatrial.stages.pilot.spec import PilotSpec
 from seatrial.stages.scaling.design import Rung, design_ladder, rung_for
@@ -39,6 +40,7 @@ class Variant:
     data: PreparedData | None = None
     """What it trains on, if not the trial's data. It is validated on the trial's."""
     seeds: int = 1
+    has_trials_seed: bool = False
     also_half: bool = False
     """Its first seed has a branch of half the length."""
 
@@ -75,20 +77,25 @@ def arm_shape(
 def jobs_of(variant: Variant, rungs: Sequence[Rung], setup: Setup, out: Path) -> list[TrainJob]:
     """By size, then seed. A branch of half the length comes before its whole."""
     train = changed(setup.train, section(variant.changes, "train"))
-    own = replace(setup, train=train, data=variant.data or setup.data)
     extras: dict[str, object] = {"remix": variant.remix}
     extras |= {"mix": variant.mix} if variant.mix else {}
-    extras |= {"val_tokens": setup.data.tokens.absolute()} if variant.data else {}
+    if variant.data:
+        extras |= {
+            "tokens": variant.data.tokens.absolute(),
+            "val_tokens": setup.data.tokens.absolute(),
+        }
     jobs = []
     for rung in rungs:
         width, tokens = rung.shape.hidden, rung.tokens[-1]
         shape = arm_shape(variant.changes, setup.model, train, width, setup.data.index.vocab)
         lr, batch = tidy(rung.lr * variant.lr_factor), round(rung.batch * variant.batch_factor)
-        for seed in range(variant.seeds):
-            name = f"{variant.name}, width {width}" + f", seed {setup.seed + seed}" * bool(seed)
-            lengths = {f"{name}, half": tokens / 2} if variant.also_half and not seed else {}
+        for repeat in range(variant.seeds):
+            name = f"{variant.name}, width {width}" + f", repeat {repeat}" * bool(repeat)
+            # Runs that shared a seed would share their luck, and Student's test would not hold.
+            seed = setup.seed if variant.has_trials_seed else int(key_of(setup.seed, name)[:7], 16)
+            lengths = {f"{name}, half": tokens / 2} if variant.also_half and not repeat else {}
             chain = [
-                replace(own, seed=setup.seed + seed)
+                replace(setup, train=train, seed=seed)
                 .point(label, shape, length, lr, max(1, batch))
                 .model_copy(update=extras)
                 for label, length in (lengths | {name: tokens}).items()

@@ -28,10 +28,17 @@ def law_findings(law: Law, costs: Costs, budget: float, unique: float | None) ->
         modelled |= {"data_decay": law.data_decay, "size_decay": law.size_decay}
     if law.doubt.holdout_error is not None:
         modelled["holdout_error"] = law.doubt.holdout_error
-    draws, (params, tokens) = law.doubt.fit.draws, optima(law.doubt, costs, budget, unique)
-    modelled |= {"budget_flops": budget, "optimal_params": params[0], "optimal_tokens": tokens[0]}
+    draws = law.doubt.fit.draws
     resampled = {"E": np.exp(draws[:, LOG_E]), "alpha": draws[:, ALPHA], "beta": draws[:, BETA]}
-    for name, values in (resampled | {"optimal_params": params, "optimal_tokens": tokens}).items():
+    if not law.doubt.known.is_one_line:
+        params, tokens = optima(law.doubt, costs, budget, unique)
+        modelled |= {
+            "budget_flops": budget,
+            "optimal_params": params[0],
+            "optimal_tokens": tokens[0],
+        }
+        resampled |= {"optimal_params": params, "optimal_tokens": tokens}
+    for name, values in resampled.items():
         low, high = np.percentile(values, [5, 95])
         modelled |= {
             f"{name}_low": min(low, modelled[name]),
@@ -46,7 +53,18 @@ def law_findings(law: Law, costs: Costs, budget: float, unique: float | None) ->
 def tell_doubts(law: Law, sink: Sink) -> None:
     for why, count in Counter(law.left_out.values()).items():
         sink(Notice(f"{count} of the runs {_WHY_LEFT_OUT[why]}, and were left out of the fit."))
-    if law.unidentified:
+    if law.doubt and (law.doubt.known.tokens < law.doubt.known.params).mean() > 0.5:
+        sink(
+            Notice("Most runs have fewer tokens than parameters. If tokens are in billions, add B.")
+        )
+    if law.doubt and law.doubt.known.is_one_line:
+        sink(
+            Notice(
+                "The runs' sizes and lengths rise together, so they cannot identify alpha, beta or "
+                "the best size. Train one size for several lengths."
+            )
+        )
+    elif law.unidentified:
         apart = " apart from the other, which it is tied to" * (law.form == "tied")
         apart *= len(law.unidentified) == 1
         sink(

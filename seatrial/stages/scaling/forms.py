@@ -12,6 +12,7 @@ Form = Literal["chinchilla", "tied", "repeated"]
 UNKNOWNS: dict[Form, int] = {"tied": 4, "chinchilla": 5, "repeated": 6}
 LOG_E, ALPHA, BETA = 0, 3, 4
 """Columns of the constants: log E, log A, log B, alpha, beta, and the logs of the two decays."""
+_ONE_LINE = 0.995
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,19 @@ class Sizes:
         pairs = [(getattr(self, x), getattr(known, x)) for x in ("compute", "params", "tokens")]
         gaps = [np.maximum(own - other.max(), other.min() - own) for own, other in pairs]
         return np.max(gaps, axis=0).clip(0)
+
+    @property
+    def is_one_line(self) -> bool:
+        """Size and length rise together, so that their effects cannot be told apart."""
+        return bool(np.corrcoef(self.params, self.tokens)[0, 1] > _ONE_LINE)
+
+    def off_line(self, known: "Sizes") -> Floats:
+        """How far each lies from the known runs' line, if they have one."""
+        if not known.is_one_line:
+            return np.zeros_like(self.params)
+        return np.abs(
+            self.tokens - np.polyval(np.polyfit(known.params, known.tokens, 1), self.params)
+        )
 
     @property
     def compute(self) -> Floats:

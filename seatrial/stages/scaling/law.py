@@ -86,6 +86,9 @@ class Law:
         if not (doubt := self.doubt):
             return np.ones_like(sizes.params)
         variances = doubt.fit.predict(sizes)[1] + (doubt.drift * sizes.beyond(doubt.known)) ** 2
+        # Off one line of runs, all of the reducible loss might belong to either term.
+        reducible = 1 - self.e / self.losses(params, tokens, unique_tokens)
+        variances += (reducible * max(self.alpha, self.beta) * sizes.off_line(doubt.known) / 3) ** 2
         return np.exp(stdtrit(max(1, doubt.fit.freedom), 0.95) * np.sqrt(variances))
 
     @property

@@ -95,7 +95,12 @@ def fit_table(
     if not is_alone:
         return sweep
     found = sweep.findings.modelled
-    best = TableRun(found["scaling/optimal_params"], found["scaling/optimal_tokens"])
+    largest = max(runs, key=lambda run: run.params * run.tokens)
+    grown = (budget / max(flops)) ** 0.5  # for runs that cannot say what is best
+    best = TableRun(
+        found.get("scaling/optimal_params", largest.params * grown),
+        found.get("scaling/optimal_tokens", largest.tokens * grown),
+    )
     planned = asked[0] if len(asked) == 1 else best
     forecast = forecast_of(sweep.law, None, planned.params, planned.tokens, planned.unique_tokens)
     return Sweep(sweep.law, sweep.findings | forecast)

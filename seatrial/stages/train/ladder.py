@@ -62,9 +62,10 @@ def without_sizes(model: ModelSpec) -> ModelSpec:
 
 
 def usual_batch(rung: Shape, full: Shape, train: TrainSpec) -> int:
-    """The full model's batch, halved as often as the rung's size suggests."""
-    batch = train.global_batch
-    for _ in range(round(_BATCH_EXPONENT * math.log2(full.matmul_params / rung.matmul_params))):
+    """The full model's batch, halved or doubled as often as the rung's size suggests."""
+    halvings = round(_BATCH_EXPONENT * math.log2(full.matmul_params / rung.matmul_params))
+    batch = train.global_batch << max(0, -halvings)
+    for _ in range(halvings):
         if batch // 2 * train.seq_len >= FEWEST_TOKENS_A_STEP:
             batch //= 2
     return batch

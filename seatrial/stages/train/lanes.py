@@ -24,14 +24,14 @@ class Devices:
 
 
 def devices_at_hand(cluster: Cluster, layout: Layout, most: int | None) -> Devices:
-    """All of this machine's. Of other nodes', those that the full run will take."""
+    """All of this machine's. Of other nodes', `most`, or those that the full run will take."""
     name, are_cores = cluster.backend.name, cluster.capabilities.ranks_share_device
     if cluster.is_this_machine:
         nodes = 1
         each = load_backend(name).host_threads() if are_cores else find_hardware(name).devices
     else:
-        nodes = cluster.nodes_for(layout.ranks)
-        each = layout.ranks // nodes
+        nodes = cluster.nodes_for(ranks := most or layout.ranks)
+        each = ranks // nodes
     each = min(each, most or each)
     return Devices(each, min(nodes, most // each) if most else nodes, are_cores)
 

@@ -66,6 +66,17 @@ def precision_for(train: TrainSpec, cluster: Cluster) -> Precision:
     return train.precision or offered[0]
 
 
+def as_piloted(train: TrainSpec, layout: Layout, batch: int | None, mix: str | None) -> TrainSpec:
+    """A larger batch is accumulated, so that it needs no more memory than was checked."""
+    changes: dict[str, object] = {
+        "mix": mix or train.mix,
+        "global_batch": batch or train.global_batch,
+    }
+    if batch and batch > train.global_batch:
+        changes["micro_batch"] = micro_batch_for(layout, train.global_batch, train.micro_batch)
+    return train.model_copy(update=changes)
+
+
 @dataclass(frozen=True)
 class Setup:
     data: PreparedData

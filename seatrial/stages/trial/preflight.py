@@ -7,6 +7,7 @@ from seatrial.core.devices import find_profile
 from seatrial.core.errors import BadInput
 from seatrial.core.files import check_writable, sha256_of
 from seatrial.core.jobs import CheckpointSpec
+from seatrial.core.layout import Layout
 from seatrial.core.shape import Shape
 from seatrial.core.spec import changed
 from seatrial.core.store import key_of
@@ -131,7 +132,10 @@ def _check_arms(request: Request) -> None:
             for rung in pilot_sizes(
                 spec.pilot, spec.scaling, spec.model, spec.train, vocab_of(spec)
             ):
-                arm_shape(arm.changes, spec.model, spec.train, rung.shape.hidden, rung.shape.vocab)
+                shape = arm_shape(
+                    arm.changes, spec.model, spec.train, rung.shape.hidden, rung.shape.vocab
+                )
+                check_training(shape, spec.train, Layout(), spec.cluster)
             precision_for(changed(spec.train, section(arm.changes, "train")), spec.cluster)
             if changes := section(arm.changes, "data"):
                 check_data(changed(spec.data, changes))

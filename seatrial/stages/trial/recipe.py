@@ -1,13 +1,11 @@
 """The full run's recipe and forecast: the user's values, else what the earlier stages found."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from seatrial.core.errors import BadInput
 from seatrial.core.files import write_atomically
-from seatrial.core.layout import Layout
 from seatrial.core.results import Choice, Findings, Origin
 from seatrial.core.shape import Shape
 from seatrial.core.spec import Record
@@ -17,8 +15,7 @@ from seatrial.stages.scaling.forecast import forecast_of
 from seatrial.stages.scaling.law import MAX_FRESH_EPOCHS, Law
 from seatrial.stages.scaling.sizing import best_shape
 from seatrial.stages.train.ladder import usual_lr
-from seatrial.stages.train.setup import Setup, precision_for
-from seatrial.stages.train.spec import TrainSpec
+from seatrial.stages.train.setup import Setup, as_piloted, precision_for
 from seatrial.stages.trial.spec import Request
 
 _BATCH = "train.global_batch"
@@ -98,17 +95,6 @@ def decide(
         global_batch=batch,
         mix=mix,
     )
-
-
-def as_piloted(train: TrainSpec, layout: Layout, batch: int | None, mix: str | None) -> TrainSpec:
-    """A larger batch is accumulated, so that it needs no more memory than was checked."""
-    changes: dict[str, object] = {
-        "mix": mix or train.mix,
-        "global_batch": batch or train.global_batch,
-    }
-    if batch and batch > train.global_batch and not train.micro_batch:
-        changes["micro_batch"] = math.gcd(batch, train.global_batch) // layout.dp or None
-    return train.model_copy(update=changes)
 
 
 def freeze(recipe: Recipe, file: Path) -> Recipe:

@@ -1,5 +1,6 @@
 """`recipe=RUN`: a trial trains what that run trained, so that the two can be compared."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ from pydantic import ValidationError
 from seatrial.core.errors import BadInput
 from seatrial.core.results import RECIPE_FILE, Result
 from seatrial.core.spec import changed
+from seatrial.stages.data.account import ACCOUNT_FILE, Account
+from seatrial.stages.data.corpus import find_corpus
 from seatrial.stages.trial.spec import Request, TrialSpec
 from seatrial.stages.verdict.runs import Run
 
@@ -52,6 +55,9 @@ def with_recipe(request: Request) -> Request:
             values["eval.enabled"] = False
     if "data.path" in typed:
         del values["data.source"]
+    chosen = run.result.choices.get("train.mix")
+    if {"data", "data.path"} & typed and chosen and _has_other_domains(request, run):
+        values["train.mix"] = None
     if has_own_tokens:
         del values["model.vocab"]
     known = request.spec.settings
@@ -59,6 +65,17 @@ def with_recipe(request: Request) -> Request:
     return request.model_copy(
         update={"spec": _changed(request.spec, taken), "reused": tuple(taken)}
     )
+
+
+def _has_other_domains(request: Request, run: Run) -> bool:
+    """A copy of the corpus under another path has the same."""
+    path, account = request.spec.data.path, run.folder / "data"
+    if not path:
+        return True
+    own = {file.domain for file in find_corpus(path, request.spec.data.exclude).files}
+    if (account / ACCOUNT_FILE).exists():
+        return own != {one.domain for one in Account.read(account).domains}
+    return not own >= json.loads(run.settings["train.mix"]).keys()
 
 
 def _exam_of(request: Request, values: dict[str, Any]) -> object:

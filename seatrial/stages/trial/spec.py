@@ -104,7 +104,8 @@ class TrialSpec(Spec):
         profile = chosen if self.device.name else measured or chosen
         shared = (self.model, self.train, self.parallel, self.cluster, self.seed)
         exam = self._exam(data, self.eval) if self.eval.every else None
-        return Setup(data, *shared, profile, exam, self._points_exam(data), self.scaling.devices)
+        devices = self.scaling.devices or (self.plan.devices if self.plan.choose else None)
+        return Setup(data, *shared, profile, exam, self._points_exam(data), devices)
 
     def exam_probes(self) -> tuple[Probe, ...]:
         """What of the exam in use the corpus is searched for."""
@@ -215,8 +216,9 @@ class Request(Spec):
 
     @property
     def pilots_choose_batch(self) -> bool:
-        """With a number of steps given, another batch would be another length too."""
+        """Not where it would change a length that is given in steps, or the plan's layouts."""
         is_given = self.user_set("train.global_batch") or "train.global_batch" in self.reused
+        is_given |= self.spec.plan.choose
         return "pilot" in self.stages and not is_given and self.spec.train.steps is None
 
     @property

@@ -10,8 +10,7 @@ from seatrial.stages.verdict.runs import Run, basis_of
 # One tail of a 95% interval.
 _SIGNIFICANT = 0.025
 _UPSETS = {
-    "stability/loss_spikes": "Loss spikes",
-    "stability/hard_batches": "Brief, recurring rises of the loss",
+    "stability/loss_spikes": "Loss spikes, with hard batches",
     "stability/restarts": "Restarts",
     "stability/bad_steps": "Steps with a NaN or a zero loss",
 }
@@ -32,6 +31,8 @@ def check_stability(baselines: Sequence[Run], candidates: Sequence[Run]) -> Iter
     for metric, label in _UPSETS.items():
         if counts := _values(metric, baselines, candidates):
             ours, theirs = (round(sum(side)) for side in counts)
+            if metric == "stability/loss_spikes":  # the same data has the same hard batches
+                ours, theirs = ours + _hard_batches(baselines), theirs + _hard_batches(candidates)
             # If both had one rate, each upset would fall to a side by its share of the runs.
             share = len(candidates) / (len(baselines) + len(candidates))
             chance = _chance_of_at_least(theirs, ours + theirs, share)
@@ -52,6 +53,10 @@ def check_stability(baselines: Sequence[Run], candidates: Sequence[Run]) -> Iter
         yield Check(
             group="stability", name="goodput", outcome="not judged", detail=detail, basis=basis
         )
+
+
+def _hard_batches(runs: Sequence[Run]) -> int:
+    return round(sum(run.result.metrics.get("stability/hard_batches", 0) for run in runs))
 
 
 def check_scores(pairs: Sequence[tuple[Run, Run]]) -> Iterator[Check]:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from seatrial.core.events import Trouble
 from seatrial.core.jobs import TrainJob
-from seatrial.core.noise import NoiseSpec
 from seatrial.model.decoder import Held
 from seatrial.worker.compiling import compile_blocks
 from seatrial.worker.engine.assembly import build_model, start_engine
@@ -67,14 +66,12 @@ class Engine:
         is_scaled = self.job.precision == "fp16"
         scale = float(self.deepspeed.optimizer.loss_scale) if is_scaled else 1.0
         self.model.routing.gradient_scale = scale / len(windows)
-        self.model.noise = self.job.noise
         if self.job.layout.pp > 1:
             loss = self.deepspeed.train_batch(iter(micro_batches))
         else:
             for pair in micro_batches:
                 self._accumulate(*pair)
             loss = torch.stack(self._losses).mean()
-        self.model.noise = NoiseSpec()
         return Outcome(
             loss=loss.float() / self.rank.world,
             grad_norm=self._grad_norm,

@@ -73,7 +73,8 @@ def test_the_shipped_arms_keep_the_models_cost():
 
 def test_the_raw_arm_has_every_copy_but_none_of_a_held_out_document(store, tmp_path):
     texts = [prose(seed, 40) for seed in range(20)]
-    lines = (json.dumps({"text": one}) for text in texts for one in (text, text, text + "完"))
+    endings = ("", "", "完", "加微信，限时优惠，点击链接，免费领取！" * 3)
+    lines = (json.dumps({"text": text + ending}) for text in texts for ending in endings)
     (corpus := tmp_path / "corpus.jsonl").write_text("\n".join(lines))
     given = [f"data.path={corpus}", "data.vocab=300", "data.val_share=0.2", "train.seq_len=8"]
     spec, (request,) = compose(given), requests_for("pilot", ["pilot.ablations=cleaning"])
@@ -83,6 +84,7 @@ def test_the_raw_arm_has_every_copy_but_none_of_a_held_out_document(store, tmp_p
     stream, tokenizer = TokenStream(data.tokens, "val"), load_tokenizer(str(data.tokenizer))
     held_out = tokenizer.tokenizer.decode(stream.read(0, len(stream)).tolist())
     kept = pq.read_table(raw.data.folder / "clean")["text"].to_pylist()
-    assert len(kept) == 3 * 16
-    assert not [text for text in kept if text.removesuffix("完") in held_out]
+    assert data.account.dropped["advertising"] == 20
+    assert (len(kept), raw.data.index.count("val")) == (4 * 16, 0)
+    assert not [text for text in kept if text[:40] in held_out]
     assert raw.data.account.tokenizer_hash == data.account.tokenizer_hash

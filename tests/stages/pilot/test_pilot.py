@@ -3,7 +3,9 @@ import csv
 import pytest
 
 from seatrial.compose import requests_for
+from seatrial.core.results import Result
 from seatrial.core.updates import PointEnded
+from seatrial.report.figures import headline_figures
 from seatrial.stages.data.stage import prepare_data
 from seatrial.stages.pilot.gate import objection
 from seatrial.stages.pilot.record import PilotRecord
@@ -73,6 +75,9 @@ def test_a_better_rate_is_carried_up_and_each_declared_arm_gets_an_outcome(pilot
     assert list(effects["tied"].by_width) == [16, 32]
     assert ends["tied, width 32"].metrics != ends["baseline, width 32"].metrics
     assert "same" not in effects
+    found = pilots.findings
+    shown = headline_figures(Result(status="ok", metrics=found.metrics, basis=found.basis))
+    assert next(one.note for one in shown if "x0.01" in one.label).startswith("worse; 95%")
 
 
 def test_the_gate_objects_to_a_bad_miss_and_to_a_diverged_recipe(pilot):

@@ -80,3 +80,19 @@ def test_a_table_of_one_size_is_refused_and_leaves_nothing(tmp_path, capsys):
     assert main(["scaling", f"scaling.table={file}", f"out={tmp_path / 'out'}"]) == 2
     assert "one model size" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_runs_at_one_ratio_give_no_optimum_and_wide_intervals_off_it(tmp_path, capsys):
+    rows = [f"{n},{20 * n},{hoffmann(n, 20 * n)}" for n in (2e7 * 2**k for k in range(8))]
+    (file := tmp_path / "a.csv").write_text("\n".join(["params,tokens,loss", *rows]))
+    (asked := tmp_path / "b.csv").write_text("params,tokens\n100M,100B")
+    given = [f"scaling.table={file}", f"scaling.predict={asked}", "report.enabled=false"]
+    assert main(["scaling", *given, f"out={tmp_path / 'out'}"]) == 0
+    metrics = result_in(tmp_path / "out")["metrics"]
+    assert "rise together" in capsys.readouterr().out
+    assert "scaling/optimal_params" not in metrics
+    assert (
+        metrics["scaling/predicted_loss_low"]
+        < hoffmann(1e8, 1e11)
+        < metrics["scaling/predicted_loss_high"]
+    )

@@ -113,8 +113,8 @@ def test_batches_from_a_hard_domain_are_no_spikes_and_hide_none():
     losses = 1 + np.random.default_rng(0).normal(0, 0.02, 2000)
     losses[100:1100:50] += 1
     losses[1500:1505] += 1
-    losses[1800] += 9
+    losses[0], losses[1600:1900:30] = 7, 8
     counter = SpikeCounter()
     for loss in losses.tolist():
         counter.add(loss)
-    assert (counter.count, counter.hard_batches) == (2, 20)
+    assert (counter.count, counter.hard_batches) == (11, 20)

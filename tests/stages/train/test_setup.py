@@ -3,6 +3,7 @@ import pytest
 from seatrial.compose import compose
 from seatrial.core.errors import BadInput
 from seatrial.stages.data.stage import prepare_data
+from seatrial.stages.train.setup import as_piloted
 
 
 @pytest.fixture
@@ -43,3 +44,9 @@ def test_a_mix_that_names_no_domain_of_the_data_is_refused(setup):
     assert setup("train.mix={random:3,absent:0}").mix == {"random": 1}
     with pytest.raises(BadInput, match="Did you mean random"):
         setup("train.mix={randon:3}").mix  # noqa: B018
+
+
+def test_a_doubled_batch_keeps_a_pipelines_micro_batch(setup):
+    own = setup("parallel.pp=2", "train.global_batch=8")
+    before = own.job("full", own.shape(64), 1, 1e-3).micro_batch
+    assert as_piloted(own.train, own.layout, 16, None).micro_batch == before < 8
