@@ -27,11 +27,11 @@ class Bench:
         self._store, self._out, self._sink = store, out, sink
         self._points: dict[str, dict[int, list[Point]]] = defaultdict(lambda: defaultdict(list))
 
-    def train(self, variants: Sequence[Variant], label: str, rungs: Sequence[Rung] = ()) -> None:
+    def train(self, variants: Sequence[Variant], label: str) -> None:
         owned = [
             (name, job)
             for name, variant in {one.name: one for one in variants}.items()
-            for job in jobs_of(variant, rungs or self.rungs, self.setup, self._out)
+            for job in jobs_of(variant, self.rungs, self.setup, self._out)
         ]
         jobs = [job for _, job in owned]
         points = run_points(jobs, self.setup, self._store, self._out, label, self._sink)

@@ -1,31 +1,38 @@
 """The final recipe must do on the ladder what was predicted, or the full run does not start."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from seatrial.core.errors import Diverged, RunFailed
 from seatrial.stages.pilot.bench import Bench
-from seatrial.stages.pilot.record import Check
+from seatrial.stages.pilot.effects import Noise, effect_of
+from seatrial.stages.pilot.record import Check, Effect
 from seatrial.stages.pilot.spec import PilotSpec
 from seatrial.stages.pilot.variants import Variant
-from seatrial.stages.scaling.design import Rung
 from seatrial.stages.scaling.law import Law, Observation
 
-_SIZES_CHECKED = 2
 _WAY_PAST = (
     "The full run was not started. To run it anyway, set pilot.gate=false, with another out."
 )
 
 
-def check_on_ladder(
-    final: Variant, nearest: Variant, gain: float, ladder: list[Rung], law: Law | None, bench: Bench
+def confirm(final: Variant, plain: Variant, bench: Bench, noise: Noise | None) -> Effect | None:
+    """What short runs favour, long ones may not. None if the pilots changed nothing."""
+    is_same = replace(plain, name=final.name) == final
+    bench.train([final] if is_same else [final, plain], "checking the final recipe")
+    if is_same:
+        return None
+    about = "all of the pilots' choices, on the ladder's longest runs"
+    return effect_of(final.name, about, bench.losses(final.name), bench.losses(plain.name), noise)
+
+
+def checks_of(
+    final: Variant, gain: float, law: Law | None, bench: Bench
 ) -> tuple[list[Check], Observation | None]:
-    """With the largest pilot. Without a law, the short pilots of `nearest` stand for them."""
-    rungs = ladder[-_SIZES_CHECKED:] if law else bench.rungs
-    if law:
-        bench.train([final], "checking the final recipe", rungs)
-    losses = [point.val_loss for point in bench.firsts(final if law else nearest)]
+    """With the largest pilot, if none diverged."""
+    losses = [point.val_loss for point in bench.firsts(final)]
     checks, unique = [], bench.setup.data.index.count("train")
-    for rung, loss in zip(rungs, losses, strict=True):
+    for rung, loss in zip(bench.rungs, losses, strict=True):
         params, tokens = rung.shape.matmul_params, rung.tokens[-1]
         if law:
             low, high = sorted(law.loss(params, tokens, unique) * factor for factor in (1, gain))

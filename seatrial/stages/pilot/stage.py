@@ -20,7 +20,7 @@ from seatrial.stages.emulation import labelled
 from seatrial.stages.pilot.ablations import ablation_variants
 from seatrial.stages.pilot.bench import BASELINE, Bench
 from seatrial.stages.pilot.findings import pilot_findings
-from seatrial.stages.pilot.gate import check_on_ladder
+from seatrial.stages.pilot.gate import checks_of, confirm
 from seatrial.stages.pilot.mixing import frozen_mix, limits_of, natural_shares
 from seatrial.stages.pilot.record import Check, PilotRecord
 from seatrial.stages.pilot.spec import Arm, PilotSpec
@@ -30,6 +30,8 @@ from seatrial.stages.scaling.law import Law, Observation
 from seatrial.stages.scaling.spec import ScalingSpec
 from seatrial.stages.train.ladder import FEWEST_TOKENS_A_STEP, usual_lr
 from seatrial.stages.train.setup import Setup, as_piloted
+
+_SIZES_CHECKED = 2
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,9 @@ def run_pilots(
 ) -> Pilots:
     """A rate that the user set is the only one tried beside the usual one, and always wins."""
     brief, train = brief or Brief(), setup.train
-    setup = setup if spec.rank_by != "loss" else replace(setup, points_exam=None)
     basis = (ladder, setup.model, train, setup.data.index.vocab)
-    rungs, bench = design_ladder(*basis), Bench(pilot_sizes(spec, *basis), setup, store, out, sink)
+    unexamined = setup if spec.rank_by != "loss" else replace(setup, points_exam=None)
+    bench = Bench(pilot_sizes(spec, *basis), unexamined, store, out, sink)
     tokens = setup.full_steps(full) * train.tokens_per_step
 
     factors = [train.lr / usual_lr(full.hidden)] if train.lr else sorted(set(spec.lr_factors))
@@ -100,12 +102,24 @@ def run_pilots(
     better = [one for one in batches if effects[one.name].outcome == "better"]
     batch = min(better, key=bench.badness, default=rate)
     mix = next((one for one in mixes if effects[one.name].outcome != "worse"), baseline)
-    adopted = effects.keys() & {rate.name, batch.name, mix.name}
-    effects |= {name: effects[name].model_copy(update={"is_adopted": True}) for name in adopted}
-
     final = Variant("final", "", rate.lr_factor, batch.batch_factor, mix.mix, has_trials_seed=True)
+    adopted, top = effects.keys() & {rate.name, batch.name, mix.name}, bench
+    if brief.law:
+        # As the sweep trained them, so that the store has those of the sweep's own recipe.
+        top = Bench(design_ladder(*basis)[-_SIZES_CHECKED:], setup, store, out, sink)
+        rate_is_free = spec.rank_by == "loss" and baseline in rates
+        plain = Variant(
+            "final, unpiloted", "", 1 if rate_is_free else rate.lr_factor, has_trials_seed=True
+        )
+        if confirmation := confirm(final, plain, top, bench.noise):
+            effects["final"] = confirmation
+            if confirmation.outcome == "worse":
+                sink(Notice("The pilots' choices did worse on longer runs, and were dropped."))
+                rate = baseline if rate_is_free else rate
+                final, adopted = plain, adopted & {rate.name}
+    effects |= {name: effects[name].model_copy(update={"is_adopted": True}) for name in adopted}
     gain = math.prod(1 + (effects[name].change or 0) for name in adopted)
-    checks, best = check_on_ladder(final, batch, gain, rungs, brief.law, bench)
+    checks, best = checks_of(final if brief.law else batch, gain, brief.law, top)
     record = PilotRecord(
         widths=[rung.shape.hidden for rung in bench.rungs],
         tokens=bench.rungs[-1].tokens[-1],
@@ -120,8 +134,8 @@ def run_pilots(
         lr=train.lr or tidy(rate.lr_factor * usual_lr(full.hidden)),
         best=best,
         findings=labelled(findings, setup.cluster),
-        global_batch=round(train.global_batch * batch.batch_factor) if batches else None,
-        mix=mix_text(mix.mix) if mix.mix else None,
+        global_batch=round(train.global_batch * final.batch_factor) if batches else None,
+        mix=mix_text(final.mix) if final.mix else None,
         checks=checks,
     )
 

@@ -157,7 +157,7 @@ def _resumable(request: Request, claim: Claim) -> Claim | None:
 
 
 def _comparable(earlier: Claim, claim: Claim, request: Request) -> dict[str, Any]:
-    """A run from before `scaling.design` had another ladder in its preset, and keeps its recipe."""
+    """A run from before `scaling.design` had other values in its preset, and keeps its recipe."""
     if "scaling.design" in earlier.settings:
         return claim.settings
     return {
