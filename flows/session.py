@@ -16,7 +16,7 @@ from seatrial.launch.nodes import kept_warm
 from seatrial.report.summary import print_summary
 from seatrial.report.terminal import noise_to, say
 from seatrial.report.verdict import print_verdict
-from seatrial.stages.trial.folder import claimed, finished_result
+from seatrial.stages.trial.folder import claimed, finished_result, with_its_first_preset
 from seatrial.stages.trial.preflight import check_request
 from seatrial.stages.trial.reuse import with_recipe
 from seatrial.stages.trial.spec import Request
@@ -100,7 +100,7 @@ def _checked(request: Request, may_have_ended: bool = True) -> tuple[Request, Re
             check_baselines([baseline, *repeats])
             if request.trains and not spec.recipe:
                 request = request.with_spec(recipe=baseline.folder)
-        check_request(request := with_recipe(request))
+        check_request(request := with_recipe(with_its_first_preset(request)))
         return request, finished_result(request) if may_have_ended else None
 
 

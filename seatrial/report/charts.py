@@ -25,6 +25,7 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.edgecolor": "#9aa5b1",
     "axes.grid": True,
+    "axes.axisbelow": True,
     "grid.color": "#e8ecf0",
     "legend.frameon": False,
 }

@@ -106,8 +106,8 @@ def _residuals(points: Columns, law: Law) -> Chart:
         misses = 100 * (points["loss"] / fitted - 1)
         reach = max(1e-3, 1.3 * np.abs(misses[points["used"] > 0]).max())
         _dots(axes, points["flops"], np.clip(misses, -reach, reach), points)
-        axes.set_xscale("log")
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        _counts_on_x(axes)
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:.0e}".replace("e+", "e"))
     if np.any(np.abs(misses) > reach):
         chart.caption += " Grey runs at the edge were left out, and lie beyond it."
     return chart

@@ -13,7 +13,7 @@ from seatrial.core.errors import BadInput
 from seatrial.core.files import write_atomically
 from seatrial.core.results import CONFIG_FILE, RECIPE_FILE, RESULT_FILE, Result
 from seatrial.core.secrets import redacted
-from seatrial.core.spec import Record
+from seatrial.core.spec import Record, changed
 from seatrial.stages.train.tiers import TIERS_FILE
 from seatrial.stages.trial.preflight import inputs_hash
 from seatrial.stages.trial.spec import Request
@@ -46,6 +46,10 @@ _FREE_KEYS = (
     "pilot.max_miss",
 )
 _SPEED_KEYS = ("plan.", "parallel.", "launcher.", "train.micro_batch", "train.compile")
+_RESIZED = (
+    *("data.vocab", "scaling.widths", "scaling.tokens", "scaling.candidates", "pilot.tokens"),
+    *("train.budget_flops", "train.seq_len", "train.global_batch", "train.val_sequences"),
+)
 _FIRST_KINDS = (".txt", ".text", ".md", ".markdown", ".html", ".htm", ".xhtml", ".jsonl", ".ndjson")
 
 
@@ -56,8 +60,26 @@ class Claim(Record):
     settings: dict[str, Any]
     inputs_hash: str
     saves_elsewhere: bool = False
+    has_first_preset: bool = False
     hashes_every_kind: bool = False
     """Without it, only the corpus's files of `_FIRST_KINDS` are in the hash."""
+
+    @property
+    def is_from_before(self) -> bool:
+        return self.has_first_preset or "scaling.design" not in self.settings
+
+
+def with_its_first_preset(request: Request) -> Request:
+    """A run from before `scaling.design` goes on with the sizes that its preset had then."""
+    try:
+        claim = Claim.model_validate_json((request.out / _CLAIM_FILE).read_bytes())
+    except (OSError, ValidationError):
+        return request
+    earlier = claim.settings
+    if not claim.is_from_before or earlier.get("preset_name") != request.spec.preset_name:
+        return request
+    kept = {key: earlier[key] for key in _RESIZED if key in earlier and not request.user_set(key)}
+    return request.model_copy(update={"spec": changed(request.spec, kept)})
 
 
 def finished_result(request: Request) -> Result | None:
@@ -70,7 +92,7 @@ def finished_result(request: Request) -> Result | None:
             result = Result.read(request.out)
             if result.status in ("ok", "diverged"):
                 # An ended run's speed must not be shown as that of a layout which never ran.
-                if difference := _changed(earlier.settings, _comparable(earlier, claim, request)):
+                if difference := _changed(earlier.settings, claim.settings):
                     raise _another_run(request, difference)
                 return result
     return None
@@ -83,7 +105,9 @@ def claimed(request: Request) -> Iterator[str]:
     with _locked(request):
         claim = _claim_for(request)
         if earlier := _resumable(request, claim):
-            claim = claim.model_copy(update={"id": earlier.id})
+            claim = claim.model_copy(
+                update={"id": earlier.id, "has_first_preset": earlier.is_from_before}
+            )
         else:
             # Only what would mislead this run, and nothing that the user has put there since.
             for stale in [
@@ -145,7 +169,6 @@ def _resumable(request: Request, claim: Claim) -> Claim | None:
         return None
     if not earlier.hashes_every_kind:
         claim = claim.model_copy(update={"inputs_hash": inputs_hash(request, _FIRST_KINDS)})
-    claim = claim.model_copy(update={"settings": _comparable(earlier, claim, request)})
     difference = _difference(earlier, claim)
     if difference is None:
         return earlier
@@ -154,17 +177,6 @@ def _resumable(request: Request, claim: Claim) -> Claim | None:
     if ended or saved_elsewhere or any(out.glob("train/checkpoints/step-*")):
         raise _another_run(request, difference)
     return None
-
-
-def _comparable(earlier: Claim, claim: Claim, request: Request) -> dict[str, Any]:
-    """A run from before `scaling.design` had other values in its preset, and keeps its recipe."""
-    if "scaling.design" in earlier.settings:
-        return claim.settings
-    return {
-        key: value
-        for key, value in claim.settings.items()
-        if request.user_set(key) or not key.startswith(("scaling.", "pilot."))
-    }
 
 
 def _difference(earlier: Claim, claim: Claim) -> str | None:

@@ -95,10 +95,10 @@ def test_the_gate_objects_to_a_bad_miss_and_to_a_diverged_recipe(pilot):
 
 
 def test_a_choice_that_does_worse_on_the_ladder_is_dropped(pilot):
-    # In four steps a huge rate gets further than a tiny one, and in the end it does not.
-    short = ["pilot.tokens=512", "pilot.lr_factors=[1,12]", "pilot.seeds=6", "train.global_batch=4"]
+    # In six steps a high rate gets further than the usual one, and in the end it does not.
+    short = ["pilot.tokens=768", "pilot.lr_factors=[1,6]", "pilot.seeds=6", "train.global_batch=4"]
     ladder = ["scaling.widths=[32]", "scaling.tokens=[20000]"]
     pilots, _ = pilot("dropped", *PLAIN, *short, *ladder, law=Law("tied", 3, 0, 0, 1, 1, 0, 0))
     effects = effects_of(pilots)
-    assert (effects["lr_x12"].outcome, effects["final"].outcome) == ("better", "worse")
-    assert (pilots.lr, effects["lr_x12"].is_adopted) == (3e-3, False)
+    assert (effects["lr_x6"].outcome, effects["final"].outcome) == ("better", "worse")
+    assert (pilots.lr, effects["lr_x6"].is_adopted) == (3e-3, False)

@@ -4,7 +4,12 @@ from rig.data import write_corpus, write_files
 from seatrial.compose import requests_for
 from seatrial.core.errors import BadInput
 from seatrial.core.results import Result
-from seatrial.stages.trial.folder import _CLAIM_FILE, claimed, finished_result
+from seatrial.stages.trial.folder import (
+    _CLAIM_FILE,
+    claimed,
+    finished_result,
+    with_its_first_preset,
+)
 
 
 @pytest.fixture
@@ -66,3 +71,13 @@ def test_a_run_that_did_not_read_json_resumes_though_its_corpus_has_some(ask, tm
     claim.write_text(claim.read_text().replace("hashes_every_kind", "unknown"))
     write_files(tmp_path / "corpus", {"a/more.json": '["text"]'})
     assert begin(ask(), "interrupted") == first
+
+
+def test_a_run_from_before_its_preset_was_resized_resumes_with_the_same_command(ask, tmp_path):
+    first = begin(ask("preset=small", "data.vocab=4096", "train.seq_len=256"), "interrupted")
+    write_files(tmp_path / "out", {"train/checkpoints/step-00000001/x": ""})
+    claim = tmp_path / "out" / _CLAIM_FILE
+    claim.write_text(claim.read_text().replace("scaling.design", "unknown"))
+    assert begin(with_its_first_preset(ask("preset=small")), "interrupted") == first
+    # Its claim is now of this version, and it may be stopped and resumed again.
+    assert begin(with_its_first_preset(ask("preset=small")), "interrupted") == first
