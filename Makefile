@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint quick docs install
+.PHONY: run test suite lint quick docs install
 
 run: install  ## the demo trial; add overrides with ARGS="train.lr=3e-3"
 	$(BIN)/seatrial run $(ARGS)
 
-test: lint  ## everything that CI runs
+test: lint suite  ## everything that CI runs
+
+suite: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 quick: install  ## the tests that start no worker and no server

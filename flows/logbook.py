@@ -22,7 +22,7 @@ from seatrial.stages.verdict.runs import NEEDED_FILES
 from seatrial.tracking.runs import RunPath
 from seatrial.tracking.tracker import Tracker
 
-_TIMED = ("doctor", "train", "speedup")
+_TIMED = ("doctor", "train", "posttrain", "speedup")
 _SECTIONS_OF = {"train": ("train.", "model.", "parallel.", "checkpoint.", "faults.", "drill.")}
 
 

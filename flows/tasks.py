@@ -21,6 +21,7 @@ from seatrial.stages.pilot.gate import objection, stop
 from seatrial.stages.pilot.stage import Brief, Pilots, run_pilots
 from seatrial.stages.plan.estimate import Estimate
 from seatrial.stages.plan.stage import as_training, plan_errors
+from seatrial.stages.posttrain import stage as post
 from seatrial.stages.scaling.law import Law
 from seatrial.stages.scaling.stage import run_sweep
 from seatrial.stages.speedup.stage import measure_speedup
@@ -147,6 +148,26 @@ def train(log: Logbook, setup: Setup, recipe: Recipe, planned: Estimate | None) 
     elif planned:
         log.record(plan_errors(planned, findings))
     return findings.files["train/model"]
+
+
+@_task
+def posttrain(log: Logbook, trained: Path | None, device: DeviceProfile | None) -> Path:
+    spec, own = log.spec, log.spec.posttrain
+    with log.stage("posttrain") as out:
+        start = post.starting_model(own) if own.model or not trained else trained
+        given = (spec.site(device), start, spec.store, out, log.sink, log.record, spec.data.seed)
+        model = post.posttrain(own, *given).model
+        if log.request.examines_posttraining and model != start:
+            asked, ranks = (
+                exam.load_exam(spec.eval, spec.store, spec.data.seed),
+                spec.parallel.ranks,
+            )
+            for when, one in (("before", start), ("after", model)):
+                # The model may have had no chat template before.
+                plain = spec.eval.model_copy(update={"chat": False, "graph": None, "model": None})
+                found = exam.evaluate(plain, asked, one, spec.cluster, out / when, log.sink, ranks)
+                log.record(found.within("eval/", f"posttrain/{when}/"))
+    return model
 
 
 @_task

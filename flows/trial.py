@@ -1,4 +1,4 @@
-"""The trial: doctor, data -> scaling -> pilot -> plan -> train -> eval -> report."""
+"""The trial: doctor, data -> scaling -> pilot -> plan -> train -> [posttrain] -> eval -> report."""
 
 from dataclasses import replace
 
@@ -28,6 +28,8 @@ def trial(request: Request, trial_id: str) -> None:
             model = tasks.train(log, setup, recipe, plan) if "train" in stages else None
             if "speedup" in stages:
                 tasks.speedup(log, setup, recipe)
+        if "posttrain" in stages:
+            model, recipe = tasks.posttrain(log, model, device), None
         if "eval" in stages:
             tasks.evaluate(log, model, recipe)
 

@@ -20,6 +20,7 @@ _TRIAL_COMMANDS = {
     "pilot": "choose the rate, batch and data mix with short runs, and run ablations",
     "plan": "predict memory, speed and cost, and find the best layout; it trains nothing",
     "train": "train one model and export it",
+    "posttrain": "synthesis, SFT, a reward model and DPO, on your model or as a small demo",
     "drill": "train under injected faults, and measure what they cost",
     "speedup": "measure strong and weak scaling over numbers of devices",
     "eval": "score a model on C-Eval, CMMLU, MMLU or your own exam",

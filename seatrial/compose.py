@@ -44,10 +44,20 @@ _TEXT_KEYS = {
     *("recipe", "compare.baseline", "compare.rank_by", "device", "device.name"),
     *("schedule.timezone", "schedule.nightly.cron", "schedule.weekly.cron"),
     *("scaling.table", "scaling.predict", "scaling.exclude", "train.mix"),
+    *(
+        "posttrain.model",
+        "posttrain.sft",
+        "posttrain.preferences",
+        "posttrain.template",
+        "eval.graph",
+    ),
+    *(f"posttrain.synthesis.{name}" for name in ("tree", "generator", "endpoint")),
     *("plan.runs", "checkpoint.local", "checkpoint.durable"),
     *("eval.template", "eval.path", "eval.model", "eval.split"),
 }
 _COMMAND_DEFAULTS = {
+    # The small model that its demo starts from.
+    "posttrain": ("model.hidden=64", "train.budget_flops=5e11"),
     "pilot": ("pilot.ablations=all",),
     # None changes what is trained, so a drill ends with the weights of a plain run.
     "drill": ("checkpoint.every=10", "faults.hang_seconds=5", "faults.isolate_after=null"),

@@ -26,7 +26,8 @@ def test_links_between_pages_lead_somewhere():
 
 
 def test_the_docs_commands_use_real_keys_and_values():
-    pattern = r"^seatrial (run|plan|drill|doctor|data|scaling|pilot|train|speedup|eval)\b([^#\n]*)"
+    names = "run|plan|drill|doctor|data|scaling|pilot|train|posttrain|speedup|eval"
+    pattern = rf"^seatrial ({names})\b([^#\n]*)"
     text = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
     commands = re.findall(pattern, text, re.MULTILINE)
     assert commands

@@ -107,6 +107,11 @@ class Step(_Event):
     routing: Routing | None = None
     watts: float | None = None
     """Of all the devices together, if each one's can be read."""
+    tokens: int | None = None
+    flops: int | None = None
+    """These two, where they differ from step to step."""
+    notes: dict[str, float] = {}
+    """What the objective logs beside its loss."""
 
 
 class RolledBack(_Event):

@@ -11,6 +11,7 @@ from seatrial.core.events import attempt_folder
 from seatrial.core.exam import Prompting, Subject
 from seatrial.core.faults import Fault, FaultSpec
 from seatrial.core.layout import Layout
+from seatrial.core.lessons import Tuning
 from seatrial.core.mix import MixLimits
 from seatrial.core.noise import NoiseSpec
 from seatrial.core.schedule import OptimizerSpec
@@ -20,6 +21,7 @@ from seatrial.core.tasks import Task
 
 # Each part computes its examples again, and an interruption loses the part in hand.
 _SCORED_A_PART, _GENERATED_A_PART = 128, 32
+_ASKED_A_PART = 16
 
 
 class CheckpointSpec(Spec):
@@ -53,6 +55,8 @@ class Trunk(Checkpointing):
 class Export(Spec):
     folder: Path
     tokenizer: Path | None
+    keeps_best: bool = False
+    """It holds the weights of the lowest validation loss, and not the last."""
 
 
 class CheckpointOrigin(Spec):
@@ -142,6 +146,10 @@ class TrainJob(Spec):
     """Within these, the shares are adjusted as it trains."""
     noise: NoiseSpec = NoiseSpec()
     trunk: Trunk | None = None
+    start: Path | None = None
+    """A Hugging Face folder with the initial weights."""
+    tuning: Tuning | None = None
+    """With it, `tokens` is a folder of lessons."""
     compile: bool = False
     measure_peak: bool = False
     profiled_device: DeviceProfile | None = None
@@ -188,7 +196,32 @@ class DoctorJob(Spec):
     readings: Path
 
 
-Job = Annotated[TrainJob | ScoreJob | DoctorJob, Field(discriminator="kind")]
+class AskJob(Spec):
+    kind: Literal["ask"] = "ask"
+    name: str = "ask"
+    model: Path
+    texts: Path
+    size: CountOrZero
+    answers: Path
+    precision: Precision
+    ranks: Count
+    embeds: bool = False
+    samples: CountOrZero = 0
+    """How often each text is continued. With 0 it is scored."""
+    max_new_tokens: CountOrZero = 0
+    context: CountOrZero = 0
+    temperature: float = 1.0
+    ends: frozenset[int] = frozenset()
+    seed: int = 0
+
+    @property
+    def parts(self) -> dict[Path, range]:
+        each = 1 if self.samples else _ASKED_A_PART
+        starts = range(0, self.size, each)
+        return {self.answers / f"{n}.jsonl": range(n, min(self.size, n + each)) for n in starts}
+
+
+Job = Annotated[TrainJob | ScoreJob | AskJob | DoctorJob, Field(discriminator="kind")]
 
 
 class Place(Spec):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -34,6 +34,15 @@ class Findings:
 
     def __or__(self, other: "Findings") -> "Findings":
         return Findings(**{name: {**own, **vars(other)[name]} for name, own in vars(self).items()})
+
+    def within(self, old: str, new: str) -> "Findings":
+        """The figures and files whose names begin with `old`, under `new` instead."""
+
+        def moved(named: Mapping[str, Any]) -> dict[str, Any]:
+            own = {name: value for name, value in named.items() if name.startswith(old)}
+            return {new + name.removeprefix(old): value for name, value in own.items()}
+
+        return Findings(**{part: moved(named) for part, named in vars(self).items()})
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -10,6 +10,13 @@ Architecture = Literal["llama", "pangu"]
 Activation = Literal["swiglu", "gelu"]
 
 
+class RopeScaling(Spec):
+    factor: Positive
+    """Rotations are slowed by this."""
+    ramp: tuple[Positive, Positive] | None = None
+    """Llama 3 slows those below the first of these turns a token, and none above the second."""
+
+
 class Shape(Spec):
     architecture: Architecture = "llama"
     layers: Count
@@ -30,6 +37,10 @@ class Shape(Spec):
     activation: Activation = "swiglu"
     tied: bool = False
     """PanGu-α has GELU and tied embeddings, whatever these two say."""
+    qkv_bias: bool = False
+    rope_scaling: RopeScaling | None = None
+    is_scorer: bool = False
+    """Its head gives a text one number, a reward."""
 
     @model_validator(mode="after")
     def _is_buildable(self) -> Self:
@@ -65,7 +76,11 @@ class Shape(Spec):
 
     @property
     def is_tied(self) -> bool:
-        return self.tied or self.is_pangu
+        return (self.tied or self.is_pangu) and not self.is_scorer
+
+    @property
+    def outputs(self) -> int:
+        return 1 if self.is_scorer else self.vocab
 
     @property
     def query_width(self) -> int:
@@ -78,14 +93,16 @@ class Shape(Spec):
     @property
     def matmul_params(self) -> int:
         """The weights that a token is multiplied by: the head and its own experts, no embedding."""
-        return self.layers * self._block_weights(self.top_k) + self.hidden * self.vocab
+        return self.layers * self._block_weights(self.top_k) + self.hidden * self.outputs
 
     @property
     def params(self) -> int:
         matrices = self.layers * self._block_weights(self.experts) + self.vocab * self.hidden
         norms = (2 * self.layers + 1) * self.hidden
+        matrices += self.outputs * self.hidden * (not self.is_tied)
         if not self.is_pangu:
-            return matrices + norms + self.vocab * self.hidden * (not self.tied)
+            biases = (self.query_width + 2 * self.kv_width) * self.qkv_bias
+            return matrices + norms + self.layers * biases
         biases = self.query_width + 2 * self.kv_width + self.ffn + 2 * self.hidden
         return matrices + 2 * norms + self.layers * biases + 2 * self.positions * self.hidden
 

@@ -47,8 +47,10 @@ def read_table(
 
     def names_of(cells: Iterable[str]) -> list[str]:
         names = [*map(column_name, cells)]
-        renamed = {old: new for old, new in (other_names or {}).items() if new not in names}
-        return [renamed.get(name, name) for name in names]
+        for old, new in (other_names or {}).items():  # of several for one column, the first wins
+            if old in names and new not in names:
+                names = [new if name == old else name for name in names]
+        return names
 
     suffix = path.suffix.lower()
     text = _text_of(path, suffix in (".xlsx", ".parquet"), keep_line_ends)

@@ -33,7 +33,12 @@ class Positions:
         index = torch.arange(length, device=x.device) + sequence.index * length
         index = visibility.index if visibility else index
         exponents = torch.arange(0, shape.head_size, 2, device=x.device).float() / shape.head_size
-        angles = torch.outer(index.float(), 1.0 / shape.rope_base**exponents)[:, None]
+        speeds = 1.0 / shape.rope_base**exponents
+        if scaling := shape.rope_scaling:
+            low, high = scaling.ramp or (math.inf, math.inf)
+            kept = ((speeds / math.tau - low) / (high - low)).nan_to_num().clamp(0, 1)
+            speeds = torch.lerp(speeds / scaling.factor, speeds, kept)
+        angles = torch.outer(index.float(), speeds)[:, None]
         return cls(index, angles.cos().to(x.dtype), angles.sin().to(x.dtype), visibility)
 
     def rotate(self, x: Tensor) -> Tensor:
@@ -48,7 +53,9 @@ class Attention(nn.Module):
         self.shape, self.sequence, self.selective = shape, split.sequence, selective
         self.heads = [shape.heads // split.tensor.size, shape.kv_heads // split.tensor.size]
         sections = [shape.query_width, shape.kv_width, shape.kv_width]
-        self.qkv = ColumnLinear(shape.hidden, sections, split.tensor, shape.is_pangu)
+        self.qkv = ColumnLinear(
+            shape.hidden, sections, split.tensor, shape.is_pangu or shape.qkv_bias
+        )
         self.out = RowLinear(shape.query_width, shape.hidden, split.tensor, shape.is_pangu)
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor:

@@ -1,6 +1,6 @@
 """A pre-norm decoder, or the part of one that a rank holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,10 +13,13 @@ from seatrial.model.attention import Attention, Positions, QueryAttention
 from seatrial.model.collectives import tensor_parallel
 from seatrial.model.experts import Experts, RoutingRecord
 from seatrial.model.feed_forward import GeluMlp, SwiGlu
-from seatrial.model.layers import Embedding, Head, PositionTable, Sharded, norm_for
+from seatrial.model.layers import Embedding, Head, PositionTable, ScoreHead, Sharded, norm_for
 from seatrial.model.recompute import recomputed
 from seatrial.model.split import Shard, Split
 from seatrial.model.visibility import Visibility
+
+Targets = Tensor | Callable[[Tensor, nn.Module], Tensor]
+"""The next tokens, or what makes another loss of the features and the head."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,12 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleDict({str(n): Block(shape, split, n, self.routing) for n in layers})
         if split.is_last:
             self.norm = nn.Identity() if shape.is_pangu else norm_for(shape)
-            self.head = Head(shape, split.tensor)
+            self.head = ScoreHead(shape) if shape.is_scorer else Head(shape, split.tensor)
             if shape.is_tied and split.is_first:
                 self.head.weight = self.embed.weight
 
     def forward(
-        self, x: Tensor, targets: Tensor | None = None, visibility: Visibility | None = None
+        self, x: Tensor, targets: Targets | None = None, visibility: Visibility | None = None
     ) -> Tensor:
         """From tokens, or the stage before's output, to what the head reads or to its loss."""
         if self.split.is_first:
@@ -97,6 +100,8 @@ class Decoder(nn.Module):
             x = _noised(x, self.noise.hidden)
         if not self.split.is_last:
             return x
+        if callable(targets):
+            return targets(self.norm(x), self.head)
         return self.norm(x) if targets is None else self.head(self.norm(x), targets)
 
     def logits(self, tokens: Tensor) -> Tensor:

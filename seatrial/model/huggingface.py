@@ -7,25 +7,32 @@ keeps our names and only seatrial loads it.
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
+from seatrial.core.errors import BadInput
+from seatrial.core.model_config import MARK, config_after, is_ours, read_config, shape_in
 from seatrial.core.shape import Shape
 from seatrial.model.decoder import Decoder
 
 BYTES_A_FILE = 4 * 2**30
-# Our key in config.json, which holds the version of this format and our own record of the shape.
-_MARK = "seatrial"
 
 
 def write_model(
-    folder: Path, shape: Shape, context: int, weights: Iterable[tuple[str, Tensor]], eos: int | None
+    folder: Path,
+    shape: Shape,
+    context: int,
+    weights: Iterable[tuple[str, Tensor]],
+    eos: int | None,
+    base: Path | None = None,
 ) -> None:
-    """Holds one file's tensors at a time."""
+    """Holds one file's tensors at a time. It keeps the config of the `base` that it came from."""
     places: dict[str, str] = {}
     total = 0
     for number, tensors in enumerate(_files(weights, shape), 1):
@@ -39,36 +46,58 @@ def write_model(
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), "utf-8")
     config = _config(shape, context) | {"bos_token_id": eos, "eos_token_id": eos}
+    config = config_after(read_config(base), shape) if base else config
     (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
 
 
 def is_our_model(folder: Path) -> bool:
-    """False for a model that other tools saved again: they keep the mark but change the rest."""
-    config = json.loads((folder / "config.json").read_bytes())
-    return config.get(_MARK, {}).get("format") == 1 and "transformers_version" not in config
+    return is_ours(read_config(folder))
 
 
 def read_model(folder: Path) -> tuple[Decoder, int]:
     """The model, ready to be evaluated, and the length of its context."""
-    config = json.loads((folder / "config.json").read_bytes())
-    shape = Shape.model_validate(config[_MARK]["shape"])
-    tensors: dict[str, Tensor] = {}
-    for file in folder.glob("model*.safetensors"):
-        tensors |= load_file(file)
+    shape, context = shape_in(folder)
     with torch.device("meta"):
         model = Decoder(shape)
-    weights = {
-        held.name: torch.cat([tensors.pop(part) for part in _parts(held.name, shape)])
-        for held in model.held()
-    }
+    with open_weights(folder, shape) as read:
+        weights = {held.name: read(held.name, held.parameter.shape) for held in model.held()}
     weights.setdefault("head.weight", weights["embed.weight"])
     model.load_state_dict(weights, assign=True)
-    return model.eval(), config["max_position_embeddings"]
+    return model.eval(), context
+
+
+@contextmanager
+def open_weights(folder: Path, shape: Shape) -> Iterator[Callable[[str, Sequence[int]], Tensor]]:
+    """A function that reads one of our tensors, in fp32. A score head that is new is zero."""
+    with ExitStack() as stack:
+        try:
+            files = [
+                stack.enter_context(safe_open(f, "pt")) for f in folder.glob("model*.safetensors")
+            ]
+        except SafetensorError as error:
+            raise BadInput(
+                f"The weights in {folder} are damaged: {error}. Fetch them again."
+            ) from None
+        holder = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+        def read(name: str, size: Sequence[int]) -> Tensor:
+            parts = _parts(name, shape)
+            if name == "head.weight" and shape.is_scorer and not parts.keys() <= holder.keys():
+                return torch.zeros(tuple(size))
+            found = [holder[part].get_tensor(part).float() for part in parts if part in holder]
+            if len(found) < len(parts) or (whole := torch.cat(found)).shape != tuple(size):
+                raise BadInput(
+                    f"The weights in {folder} have no {next(iter(parts))} of the size that its "
+                    "config.json gives. Fetch the model again."
+                )
+            return whole
+
+        yield read
 
 
 def _config(shape: Shape, context: int) -> dict[str, object]:
     ours = {
-        _MARK: {"format": 1, "shape": shape.model_dump()},
+        MARK: {"format": 1, "shape": shape.model_dump()},
         "max_position_embeddings": context,
         "dtype": "float32",
     }
@@ -112,9 +141,10 @@ def _parts(name: str, shape: Shape) -> dict[str, int | None]:
     """Their names for one of our tensors, and where it is fused, each part's number of rows."""
     if shape.is_pangu:
         return {name: None}
-    module = name.removesuffix(".weight")
+    module, _, kind = name.rpartition(".")
     if not (place := re.fullmatch(r"blocks\.(\d+)\.(?:ffn\.experts\.(\d+)\.)?(.+)", module)):
         outer = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
+        outer |= {"head": "score"} if shape.is_scorer else {}
         return {f"{outer[module]}.weight": None}
     layer, expert, inner = place.groups()
     moe = f"block_sparse_moe.experts.{expert}"
@@ -134,4 +164,4 @@ def _parts(name: str, shape: Shape) -> dict[str, int | None]:
         "gate_up": {f"{moe}.w1": shape.ffn, f"{moe}.w3": shape.ffn},
         "down": {f"{moe}.w2": None},
     }
-    return {f"model.layers.{layer}.{part}.weight": rows for part, rows in names[inner].items()}
+    return {f"model.layers.{layer}.{part}.{kind}": rows for part, rows in names[inner].items()}

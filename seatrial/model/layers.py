@@ -87,6 +87,15 @@ class Head(_VocabularyRows):
         return projected_cross_entropy(x.flatten(0, 1), self.weight, local, self.axis)
 
 
+class ScoreHead(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.weight = _empty(1, shape.hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)[..., 0]
+
+
 def norm_for(shape: Shape) -> nn.Module:
     return (nn.LayerNorm if shape.is_pangu else nn.RMSNorm)(shape.hidden, shape.norm_eps)
 

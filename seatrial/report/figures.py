@@ -28,7 +28,17 @@ class Figure:
 
 
 def headline_figures(result: Result) -> list[Figure]:
-    parts = (_learning, _speed, _plan, _faults, _scores, _preparation, _devices)
+    parts = (
+        _learning,
+        _speed,
+        _plan,
+        _faults,
+        _posttraining,
+        _scores,
+        _grounding,
+        _preparation,
+        _devices,
+    )
     return [figure for part in parts for figure in part(result)]
 
 
@@ -149,6 +159,55 @@ def _faults(result: Result) -> Iterator[Figure]:
             "this run's costs and checkpoint.every={projection/checkpoint_every}"
         )
         yield from _figure(result, "projection/goodput", "Projected goodput", ".1%", cluster)
+
+
+def _posttraining(result: Result) -> Iterator[Figure]:
+    made = "model-generated, of {posttrain/synthesis/instructions:,} instructions"
+    yield from _figure(result, "posttrain/synthesis/kept", "Synthetic samples kept", ",", made)
+    held_out = "and {posttrain/sft_held_out:,} held out"
+    yield from _figure(result, "posttrain/sft_samples", "SFT samples chosen", ",", held_out)
+    picked = (
+        "{posttrain/sft_loss_before:.3f} before; the weights of step {posttrain/sft_picked_step}"
+    )
+    yield from _figure(result, "posttrain/sft_loss_after", "Held-out SFT loss", ".3f", picked)
+    for name, label in (
+        ("reward", "Reward model's accuracy"),
+        ("preference", "Preference accuracy"),
+    ):
+        name = f"posttrain/{name}_accuracy"
+        note = f"held out; 95% interval {{{name}_low:.1%}} to {{{name}_high:.1%}}; chance is 50%"
+        yield from _figure(result, name, label, ".1%", note)
+    for side in ("chosen", "rejected"):
+        name = f"posttrain/{side}_logprob"
+        note = f"a held-out token; {{{name}_before:.3f}} before DPO"
+        yield from _figure(result, f"{name}_after", f"{side.title()} log-probability", ".3f", note)
+    for phase, label in (("sft", "SFT"), ("reward", "Reward model"), ("dpo", "DPO")):
+        own = f"posttrain/{phase}"
+        note = f"MFU {{{own}/mfu:.3f}}; goodput {{{own}/goodput:.0%}}; restarts: {{{own}/restarts}}"
+        yield from _figure(result, f"{own}/tokens_per_s", f"{label}, tokens a second", ",.0f", note)
+    yield from _beside(
+        result, "posttrain/after", "posttrain/before", "after post-training", "before"
+    )
+
+
+def _grounding(result: Result) -> Iterator[Figure]:
+    yield from _beside(result, "eval/graph", "eval", "with the graph", "without it")
+    asked = "of {eval/questions:,}"
+    yield from _figure(result, "eval/graph/grounded_questions", "Questions with paths", ",", asked)
+
+
+def _beside(result: Result, own: str, other: str, this: str, that: str) -> Iterator[Figure]:
+    """One sitting of the exam beside another."""
+    ways = {
+        "cloze_accuracy": "Cloze",
+        "accuracy": "Accuracy",
+        "exact_match": "Exact match",
+        "f1": "F1",
+    }
+    for name, label in ways.items():
+        interval = f"95% interval {{{own}/{name}_low:.1%}} to {{{own}/{name}_high:.1%}}"
+        note = f"{interval}; {{{other}/{name}:.1%}} {that}"
+        yield from _figure(result, f"{own}/{name}", f"{label} {this}", ".1%", note)
 
 
 def exam_title(result: Result) -> str:

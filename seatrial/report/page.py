@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,14 @@ from seatrial.core.errors import BadInput
 from seatrial.core.files import write_atomically
 from seatrial.core.readings import Readings
 from seatrial.core.results import Result
-from seatrial.report import charts, doctor_charts, pilot_charts, plan_charts, scaling_charts
+from seatrial.report import (
+    charts,
+    doctor_charts,
+    pilot_charts,
+    plan_charts,
+    posttrain,
+    scaling_charts,
+)
 from seatrial.report.figures import caveats, exam_title, headline_figures
 from seatrial.report.summary import REPORT_FILE
 from seatrial.report.templates import render
@@ -56,6 +64,7 @@ def write_page(result: Result, folder: Path) -> Path:
             training=list(_training_charts(result, folder)),
             forecast=list(scaling_charts.charts_of(points, result)) if points else [],
             pilots=pilots,
+            posttraining=list(posttrain.charts_of(partial(_columns, result, folder))),
             piloting=list(pilot_charts.charts_of(_columns(result, folder, "pilot/runs"), pilots)),
             time_items=_time_items(result),
             account=account,

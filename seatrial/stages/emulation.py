@@ -9,7 +9,7 @@ from seatrial.launch.spec import Cluster
 
 # What says nothing about the emulated device, or about anything, and what is true of the host.
 _MEANINGLESS = re.compile(r"train/(mfu|hfu|peak_tflops).*|energy/.*|projection/.*")
-_OF_THE_HOST = re.compile(r".*(seconds|_per_s|goodput|availability|memory_gib).*")
+_OF_THE_HOST = re.compile(r"(?!host/).*(seconds|_per_s|goodput|availability|memory_gib).*")
 
 
 def labelled(findings: Findings, cluster: Cluster) -> Findings:
@@ -19,7 +19,9 @@ def labelled(findings: Findings, cluster: Cluster) -> Findings:
     return replace(
         findings,
         measured={name: value for name, value in metrics.items() if name.startswith("host/")},
-        emulated={name: value for name, value in metrics.items() if not name.startswith("host/")},
+        emulated={
+            k: v for k, v in {**findings.emulated, **metrics}.items() if not k.startswith("host/")
+        },
         modelled={k: v for k, v in findings.modelled.items() if not _MEANINGLESS.fullmatch(k)},
     )
 

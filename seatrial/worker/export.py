@@ -7,13 +7,22 @@ from pathlib import Path
 
 from seatrial.core.files import folder_in_one_piece
 from seatrial.core.jobs import Export
+from seatrial.core.lessons import PICKED_FILE, Picked
 from seatrial.model.huggingface import write_model
 from seatrial.worker.engine.engine import Engine
 from seatrial.worker.engine.state import COPY, share_of
 from seatrial.worker.tensor_files import chunks_of, file_of, open_shares, write_chunks
 
+_NONE_YET = 1e30  # the ranks sum it, which an infinity would not survive
 
-def export(engine: Engine, spec: Export) -> None:
+
+def best_exported(spec: Export) -> float:
+    """Its validation loss. It is on the disk, so that it outlives a restart."""
+    file = spec.folder / PICKED_FILE
+    return Picked.model_validate_json(file.read_bytes()).val_loss if file.exists() else _NONE_YET
+
+
+def export(engine: Engine, spec: Export, picked: Picked | None = None) -> None:
     """The ranks' shares meet on disk, since the whole model may fit no rank's memory."""
     job, rank = engine.job, engine.rank
     shares = spec.folder.with_name(f".{spec.folder.name}.shares")
@@ -33,13 +42,15 @@ def export(engine: Engine, spec: Export) -> None:
             (key.removeprefix("weight/"), read(key)) for key in keys if not key.endswith(COPY)
         )
         eos = _copy_tokenizer(spec.tokenizer, folder) if spec.tokenizer else None
-        write_model(folder, job.shape, job.seq_len, weights, eos)
+        write_model(folder, job.shape, job.seq_len, weights, eos, job.start)
+        if picked:
+            (folder / PICKED_FILE).write_text(picked.model_dump_json(), "utf-8")
     shutil.rmtree(shares)
 
 
-def _copy_tokenizer(tokenizer: Path, folder: Path) -> int:
+def _copy_tokenizer(tokenizer: Path, folder: Path) -> int | None:
     """Returns the id that ends a text."""
     shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
     end = json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
     added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
-    return next(token["id"] for token in added if token["content"] == end)
+    return next((token["id"] for token in added if token["content"] == end), None)

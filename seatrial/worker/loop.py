@@ -10,14 +10,16 @@ from typing import Literal
 from seatrial.core.checkpoints import Position
 from seatrial.core.events import Finished, Ready, RolledBack, Saved, Step, Warned
 from seatrial.core.jobs import TrainJob
+from seatrial.core.lessons import Picked
 from seatrial.worker.batches import Feed
 from seatrial.worker.checkpoints import Checkpoints
 from seatrial.worker.engine import state
 from seatrial.worker.engine.engine import Engine
 from seatrial.worker.exam.during import examine_weights
-from seatrial.worker.export import export
+from seatrial.worker.export import best_exported, export
 from seatrial.worker.fingerprint import take_fingerprint
 from seatrial.worker.guard import Guard
+from seatrial.worker.lessons import LessonFeed
 from seatrial.worker.meter import Meter
 from seatrial.worker.peak import find_peak
 from seatrial.worker.rank import Rank
@@ -54,23 +56,33 @@ class _Training:
     ) -> None:
         self.job, self.rank, self.guard = job, rank, Guard(job.faults)
         self.engine = engine = stack.enter_context(closing(Engine(job, rank)))
-        self.feed = stack.enter_context(closing(Feed(job, engine.mesh.batch, rank.device)))
+        batch = engine.mesh.batch
+        feed = (
+            LessonFeed(job, batch.index, batch.size)
+            if job.tuning
+            else Feed(job, batch, rank.device)
+        )
+        self.feed = stack.enter_context(closing(feed))
         self.checkpoints = None
         if saving := job.checkpointing or job.trunk:
             self.checkpoints = stack.enter_context(closing(Checkpoints(engine, saving)))
-        self.remixer = Remixer(engine, self.feed, job.remix) if job.remix else None
+        self.remixer = (
+            Remixer(engine, feed, job.remix) if job.remix and isinstance(feed, Feed) else None
+        )
         self.saboteur = Saboteur(engine, self.checkpoints)
         self.stepper = Stepper(engine, self.feed, meter, self.guard, self.saboteur, must_stop)
 
     def run(self) -> Ending:
         job, emit, step = self.job, self.rank.emit, self._load()
-        tensor_gib = None
-        if step == 0 and job.fingerprint:
+        tensor_gib, picks = None, job.export and job.export.keeps_best
+        if step == 0 and job.fingerprint and isinstance(self.feed, Feed):
             tensor_gib = take_fingerprint(self.engine, self.feed, job.fingerprint)
         layout, compiled = job.describe_layout(), self.engine.compiled
         emit(
             Ready(job=job.name, step=step, layout=layout, compiled=compiled, tensor_gib=tensor_gib)
         )
+        if step == 0 and job.start:
+            emit(validate(self.engine, self.feed, 0))
         while step < job.steps:
             event, stopping = self.stepper.take(step := step + 1)
             emit(event)
@@ -85,11 +97,14 @@ class _Training:
                 continue
             if event.trouble in ("nan", "zero_loss"):
                 continue  # the weights may be at fault, so a save or a stop waits for a sound step
+            is_due = step < job.steps and _is_due(step, job.val_every)
+            if is_due and picks:  # before the save, or a resumed run would miss this candidate
+                self._validate(step)
             self._save_if_due(event, stopping)
             if stopping:
                 return "interrupted"
-            if step < job.steps and _is_due(step, job.val_every):
-                emit(validate(self.engine, self.feed, step))
+            if is_due and not picks:
+                self._validate(step)
             if self.remixer and (remixed := self.remixer.after(step)):
                 emit(remixed)
             if job.exam and step < job.steps and _is_due(step, job.exam.every):
@@ -130,15 +145,22 @@ class _Training:
             with self._stalled("last_checkpoint", self.job.steps):
                 self.checkpoints.wait()
 
+    def _validate(self, step: int) -> float:
+        self.rank.emit(found := validate(self.engine, self.feed, step))
+        spec = self.job.export
+        if spec and spec.keeps_best and found.loss < self.rank.highest(best_exported(spec)):
+            with self._stalled("export", step):
+                export(self.engine, spec, Picked(step=step, val_loss=found.loss))
+        return found.loss
+
     def _finish(self) -> Ending:
         self._await_checkpoint()
-        self.rank.emit(final := validate(self.engine, self.feed, self.job.steps))
-        if not isfinite(final.loss):
+        if not isfinite(self._validate(self.job.steps)):
             return "diverged"
         self.rank.vitals.stop_stepping()
         if self.job.exam:
             self.rank.emit(examine_weights(self.engine, self.job.exam, self.job.steps))
-        if self.job.export:
+        if self.job.export and not self.job.export.keeps_best:
             with self._stalled("export", self.job.steps):
                 export(self.engine, self.job.export)
         return "ok"

@@ -15,9 +15,10 @@ import torch
 from seatrial.backends.registry import load_backend
 from seatrial.core.errors import BadInput, RunFailed, SeatrialError
 from seatrial.core.events import EventWriter, Failed, event_file
-from seatrial.core.jobs import DoctorJob, JobFile, TrainJob
+from seatrial.core.jobs import AskJob, DoctorJob, JobFile, TrainJob
 from seatrial.core.lifeline import DEFAULTED_VARIABLES
 from seatrial.core.secrets import redact
+from seatrial.worker.asking import ask
 from seatrial.worker.exam.scoring import score
 from seatrial.worker.loop import train
 from seatrial.worker.probes import examine
@@ -75,6 +76,8 @@ def _take_jobs(whole: JobFile, number: int, emit: EventWriter) -> None:
             train(job, rank, must_stop if job.checkpointing else lambda: False)
         elif isinstance(job, DoctorJob):
             examine(job, rank)
+        elif isinstance(job, AskJob):
+            ask(job, rank)
         else:
             score(job, rank)
     rank.barrier()

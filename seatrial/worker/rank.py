@@ -50,7 +50,7 @@ class Rank:
             dist.barrier()
 
     def summed(self, values: Tensor) -> Tensor:
-        if self.world > 1:
+        if self.world > 1 and values.numel():
             dist.all_reduce(values)
         return values
 

@@ -13,8 +13,9 @@ from seatrial.core.schedule import lr_at
 from seatrial.core.stragglers import StragglerWatch
 from seatrial.worker import replicas
 from seatrial.worker.batches import Feed
-from seatrial.worker.engine.engine import Engine, Outcome
+from seatrial.worker.engine.engine import Batch, Engine, Outcome
 from seatrial.worker.guard import Guard
+from seatrial.worker.lessons import LessonFeed, Lessons
 from seatrial.worker.meter import Meter
 from seatrial.worker.profiling import span, traced
 from seatrial.worker.saboteur import Saboteur
@@ -27,7 +28,7 @@ class Stepper:
     def __init__(
         self,
         engine: Engine,
-        feed: Feed,
+        feed: Feed | LessonFeed,
         meter: Meter,
         guard: Guard,
         saboteur: Saboteur,
@@ -55,7 +56,9 @@ class Stepper:
         with traced(job.profile if profiled else None, rank, step):
             began = time.perf_counter()
             self._saboteur.before_step(step)
-            outcome, row = self._compute(step, lr, began)
+            with span("data"):
+                windows = self._feed.train(step)
+            outcome, row = self._compute(step, windows, lr, began)
             # All that the ranks must agree on goes into one collective.
             table = row.new_zeros(rank.world, len(row))
             table[rank.index] = row
@@ -83,13 +86,20 @@ class Stepper:
             watts=watts if watts >= 0 else None,
             routing=_routing(totals[table.numel() :].view_as(routing[0])) if routing else None,
         )
+        if isinstance(windows, Lessons):
+            sums, count = rank.total([*windows.notes.values()]), job.global_batch * job.layout.tp
+            notes = {name: one / count for name, one in zip(windows.notes, sums, strict=True)}
+            tokens, flops = windows.work
+            event = event.model_copy(update={"tokens": tokens, "flops": flops, "notes": notes})
         return event, bool(stops)
 
     def before_save(self, step: int) -> None:
         if self._check_every:
             replicas.compare_all_state(self._engine, step)
 
-    def _compute(self, step: int, lr: float, began: float) -> tuple[Outcome, Tensor]:
+    def _compute(
+        self, step: int, windows: Batch, lr: float, began: float
+    ) -> tuple[Outcome, Tensor]:
         """The step's outcome, and this rank's row."""
         engine, job, rank = self._engine, self._engine.job, self._engine.rank
         # Random numbers follow from the step, so that a checkpoint need hold no generator.
@@ -100,8 +110,6 @@ class Stepper:
             )
         is_checked = self._check_every and step % self._check_every == 0
         checksums = [replicas.checksums(engine)] if is_checked else []
-        with span("data"):
-            windows = self._feed.train(step)
         engine.model.noise = job.noise
         outcome = engine.step(
             windows, lr, partial(self._guard.objection, step) if job.faults else None
@@ -135,15 +143,17 @@ class Stepper:
         return None if outcome.applied or outcome.overflowed else "nan"
 
 
-def validate(engine: Engine, feed: Feed, step: int) -> Validated:
+def validate(engine: Engine, feed: Feed | LessonFeed, step: int) -> Validated:
     began = time.perf_counter()
     loss = mean_loss(engine, feed.validation())
     return Validated(job=engine.job.name, step=step, loss=loss, seconds=time.perf_counter() - began)
 
 
-def mean_loss(engine: Engine, windows: Tensor) -> float:
+def mean_loss(engine: Engine, windows: Batch) -> float:
     batch, summed = engine.mesh.batch, 0.0
-    for part in windows.split(engine.job.micro_batch * batch.size):
+    # ZeRO-3 gathers the head for each lesson, so every rank must have equally many.
+    each = 1 if engine.job.tuning and engine.zero == 3 else engine.job.micro_batch
+    for part in windows.split(each * batch.size):
         mine = part[batch.index :: batch.size]
         # A rank with nothing left still takes part, for the sake of the others' collectives.
         summed += engine.summed_loss(mine if len(mine) else part[:1]) * bool(len(mine))

@@ -165,3 +165,20 @@ def test_ui_serves_the_runs_on_loopback_and_leaves_nothing_behind(home, out):
         ui.send_signal(signal.SIGTERM)
         ui.communicate(timeout=60)
     assert not alive(children)
+
+
+def test_post_training_the_demos_model_lowers_its_loss_and_teaches_it_the_preferences(
+    home, out, prefect_url, tmp_path
+):
+    given = [f"posttrain.model={out}", "posttrain.sampling.prompts=8", "posttrain.tune.epochs=3"]
+    done = seatrial(
+        "posttrain", *given, f"home={home}", f"out={tmp_path}", PREFECT_API_URL=prefect_url
+    )
+    assert done.returncode == 0, done.stderr
+    metrics = result_in(tmp_path)["metrics"]
+    assert metrics["posttrain/sft_loss_after"] < 0.5 * metrics["posttrain/sft_loss_before"]
+    assert metrics["posttrain/preference_accuracy"] >= 0.65
+    assert 0 < metrics["posttrain/dpo/mfu"] < 1
+    assert "DPO&#39;s replies" in (tmp_path / "report.html").read_text("utf-8")
+    dpo = mlflow_runs(home, tmp_path)["trial/posttrain/dpo"].data.metrics
+    assert dpo["train/chosen_logprob"] > dpo["train/rejected_logprob"]

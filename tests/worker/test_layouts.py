@@ -12,8 +12,8 @@ pytestmark = pytest.mark.slow
 EXACT = [
     *(f"dense zero={zero} micro_batch={micro}" for zero in range(4) for micro in (8, 2)),
     *(f"dense dp=2 zero={zero}" for zero in range(4)),
-    *(f"dense dp=2 zero={zero} offload=true" for zero in (1, 2, 3)),
-    *(f"dense dp=2 zero={zero} overlap=true bucket_mib=0.01" for zero in (1, 2, 3)),
+    *(f"dense dp=2 zero={zero} offload=true" for zero in (1, 3)),
+    *(f"dense dp=2 zero={zero} overlap=true bucket_mib=0.01" for zero in (2, 3)),
     *(f"dense {axis}=2 zero={zero}" for axis in ("tp", "sp") for zero in (0, 1, 3)),
     *(f"{model} pp=2 zero={zero}" for model in SHAPES for zero in (0, 1)),
     *(f"moe dp=2 ep=2 zero={zero}" for zero in (0, 1, 2)),

@@ -30,6 +30,16 @@ class Corpus:
     """Files of other kinds."""
 
 
+def find_corpora(places: Sequence[Path | str | None], exclude: Sequence[str] = ()) -> Corpus:
+    """The later ones' sources begin with their folders' names, so that no two are the same."""
+    whole = find_corpus(places[0], exclude) if places[0] else Corpus([], [])
+    for place in map(Path, filter(None, places[1:])):
+        more = find_corpus(place, exclude)
+        whole.files.extend(replace(one, source=f"{place.name}/{one.source}") for one in more.files)
+        whole.passed_over.extend(more.passed_over)
+    return whole
+
+
 def find_corpus(given: Path | str, exclude: Sequence[str] = ()) -> Corpus:
     top, found = _listing(given)
     files, passed_over = [], []

@@ -34,6 +34,8 @@ class DataSpec(Spec):
     """Documents under `data.path`, the generated demo corpus, or random tokens."""
     path: Annotated[str | Path, AfterValidator(_place)] | None = None
     """A folder of domains, a file, a URL or `owner/name`. Setting it selects `data=folder`."""
+    extra: Annotated[tuple[UserPath, ...], OneOrMany] = ()
+    """More folders, such as a run's `posttrain/model_generated`. Each is a domain, or has some."""
     text_key: Annotated[str | None, BeforeValidator(_as_one_value)] = None
     """The text's field, such as `doc.body`, or `{law:body,*:text}`. Unset: found if plain."""
     exclude: Annotated[tuple[str, ...], OneOrMany] = ()

@@ -17,7 +17,7 @@ from seatrial.stages.data.build import build_random, clean, tokenise
 from seatrial.stages.data.classifier import load_classifier
 from seatrial.stages.data.cleaning import Rules
 from seatrial.stages.data.contamination import Probe
-from seatrial.stages.data.corpus import Corpus, corpus_hash, find_corpus
+from seatrial.stages.data.corpus import Corpus, corpus_hash, find_corpora
 from seatrial.stages.data.filters import load_filters
 from seatrial.stages.data.language import known_languages
 from seatrial.stages.data.pool import open_pool
@@ -69,7 +69,7 @@ def check_data(spec: DataSpec) -> None:
     if spec.source == "folder":
         if spec.path is None:
             raise BadInput("data.path is not set. Give a folder whose subfolders are domains.")
-        _check_corpus(spec, find_corpus(spec.path, spec.exclude))
+        _check_corpus(spec, find_corpora([spec.path, *spec.extra], spec.exclude))
 
 
 def files_hashes(spec: DataSpec) -> list[str]:
@@ -91,13 +91,15 @@ def prepare_data(
     withheld: frozenset[str] = frozenset(),
 ) -> PreparedData:
     check_data(spec)
-    files = {"path", "tokenizer", "sensitive_words", "classifier"}
+    files = {"path", "extra", "tokenizer", "sensitive_words", "classifier"}
     made_by = code_version(("core", "stages/data"), _LIBRARIES)
     key = key_of(spec.model_dump(mode="json", exclude={*HOW_IT_RUNS, *files}), made_by)
     if spec.source == "random":
         build = partial(build_random, spec)
     else:
-        corpus = find_corpus(spec.path or demo_folder(store, spec.seed) / "corpus", spec.exclude)
+        corpus = find_corpora(
+            [spec.path or demo_folder(store, spec.seed) / "corpus", *spec.extra], spec.exclude
+        )
         given = load_tokenizer(spec.tokenizer) if spec.tokenizer else None
         tokenizer = given and [given.tokenizer.to_str(), given.end_of_text]
         key = key_of(

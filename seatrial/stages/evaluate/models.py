@@ -14,9 +14,9 @@ from seatrial.stages.hub import locate
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 
 
-def find_model(given: str, step: int | None = None) -> Path:
+def find_model(given: str, step: int | None = None, key: str = "eval.model") -> Path:
     """A Hugging Face folder, or a checkpoint's."""
-    folder = locate(given, "eval.model", _FILES)
+    folder = locate(given, key, _FILES)
     if (folder / RESULT_FILE).exists():
         folder = _of_run(folder, step) or folder
     elif step:
@@ -25,12 +25,12 @@ def find_model(given: str, step: int | None = None) -> Path:
         return folder
     if not (folder / "config.json").exists():
         raise BadInput(
-            f"eval.model={given} has no config.json. "
+            f"{key}={given} has no config.json. "
             "Give a Hugging Face folder, or the folder of a run that trained a model."
         )
     if not any(folder.glob("*.safetensors")):
         raise BadInput(
-            f"eval.model={given} has no .safetensors weights. Other formats are pickles, which "
+            f"{key}={given} has no .safetensors weights. Other formats are pickles, which "
             "can run code when they are loaded. Convert the model to safetensors."
         )
     return folder
@@ -68,8 +68,8 @@ def weights_hash(folder: Path) -> str:
 def _of_run(run: Path, step: int | None) -> Path | None:
     """Its exported model, else its newest checkpoint."""
     files = Result.read(run).files
-    if "train/model" in files and not step:
-        return run / files["train/model"]
+    if (model := files.get("posttrain/model") or files.get("train/model")) and not step:
+        return run / model
     folder = run / files.get("train/checkpoints", "train/checkpoints")
     steps = steps_in(folder)
     if step and step not in steps:

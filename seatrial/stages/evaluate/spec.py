@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from seatrial.core.exam import Prompting
-from seatrial.core.spec import Count, CountOrZero, OneOrMany, Precision, Spec, users_path
+from seatrial.core.spec import Count, CountOrZero, OneOrMany, Precision, Spec, UserPath, users_path
 from seatrial.stages.hub import is_hub_name
 
 
@@ -48,6 +48,12 @@ class EvalSpec(Spec):
     """Ask each question in all four rotations of its options."""
     cloze: bool | None = None
     """Score the options' own texts too. Unset: yes, but not under `lm_eval`."""
+    graph: UserPath | None = None
+    """A table of triples. The exam is then sat again, with their paths before each question."""
+    graph_paths: Annotated[Count, Field(le=100)] = 5
+    """The most paths in a prompt."""
+    graph_hops: Annotated[Count, Field(le=6)] = 2
+    """The most triples in a path."""
     every: CountOrZero = 0
     """Steps between exams during the full run. With 0 there are none."""
     ranks: Count | None = None

@@ -15,13 +15,14 @@ from seatrial.core.jobs import ScoreJob
 from seatrial.core.results import Findings
 from seatrial.core.store import Store, code_version, key_of
 from seatrial.core.tasks import Task, TaskPrediction
-from seatrial.core.updates import Notice, Progress, Sink, ignore
+from seatrial.core.updates import Notice, Progress, Sink, Update, ignore
 from seatrial.launch.attempt import run_jobs
 from seatrial.launch.spec import Cluster
 from seatrial.stages.demo.stage import demo_folder
 from seatrial.stages.emulation import labelled
 from seatrial.stages.evaluate.exam_metrics import exam_metrics
 from seatrial.stages.evaluate.exams import read_exam
+from seatrial.stages.evaluate.grounding import grounded
 from seatrial.stages.evaluate.models import origin_of, weights_hash
 from seatrial.stages.evaluate.scores import SubjectScore, subject_scores
 from seatrial.stages.evaluate.sources import local_copy
@@ -73,6 +74,23 @@ def evaluate(
     ranks: int = 1,
 ) -> Findings:
     """Answers that an earlier attempt left in `out` are kept, if nothing has changed since."""
+    findings = _sit(spec, exam, model, cluster, out, sink, ranks)
+    if not spec.graph:
+        return findings
+
+    def as_the_graphs(update: Update) -> None:
+        sink(Notice(f"With the graph: {update.text}") if isinstance(update, Notice) else update)
+
+    sink(Progress("searching the graph", 0, 0))
+    exam, count = grounded(exam, spec)
+    again = _sit(spec, exam, model, cluster, out / "graph", as_the_graphs, ranks)
+    again = again.within("eval/", "eval/graph/")
+    return findings | again | labelled(Findings({"eval/graph/grounded_questions": count}), cluster)
+
+
+def _sit(
+    spec: EvalSpec, exam: Exam, model: Path, cluster: Cluster, out: Path, sink: Sink, ranks: int
+) -> Findings:
     weights, origin = weights_hash(model), origin_of(model, spec.model or str(model))
     same = [weights, [sha256_of(file) for file in sorted(model.glob("*.json"))], exam_hash(exam)]
     same += [spec.prompting.model_dump_json(), spec.precision, cluster.backend.name]

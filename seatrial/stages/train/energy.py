@@ -23,7 +23,7 @@ def energy_findings(steps: Sequence[Step], tokens_per_step: int, spec: EnergySpe
     steps = [step for step in steps if step.watts is not None]
     if not (joules := [(step.watts or 0) * step.seconds for step in steps]):
         return Findings()
-    a_token = sum(joules) / (len(steps) * tokens_per_step)
+    a_token = sum(joules) / sum(step.tokens or tokens_per_step for step in steps)
     modelled = {"energy/site_joules_per_token": a_token * spec.pue}
     if spec.price_per_kwh:
         kwh = a_token * spec.pue * 1e9 / JOULES_A_KWH

@@ -26,6 +26,7 @@ from seatrial.stages.train.timesheet import Timesheet
 
 WARM_UP_STEPS = 3
 WORSE_THAN_AT_FIRST = 1.1
+_TIMES_ITS_OWN_START = 5
 
 
 class Ledger:
@@ -143,7 +144,9 @@ class Ledger:
             return "failed"
         if self.finished.status == "ok" and self.steps and self.steps[0].step == 1:
             final = self.validations[max(self.validations)]
-            if final > WORSE_THAN_AT_FIRST * self.steps[0].loss:
+            # A trained model's first batch says little, and it may overfit without diverging.
+            limit = _TIMES_ITS_OWN_START * self.validations.get(0, 0)
+            if final > (limit or WORSE_THAN_AT_FIRST * self.steps[0].loss):
                 return "diverged"
         return self.finished.status
 

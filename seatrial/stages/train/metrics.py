@@ -19,13 +19,14 @@ from seatrial.stages.train.stability import stability_metrics, timeline_of
 
 def curve_metrics(step: Step) -> dict[str, float]:
     metrics = {"train/loss": step.loss, "train/grad_norm": step.grad_norm, "train/lr": step.lr}
+    metrics |= {f"train/{name}": value for name, value in step.notes.items()}
     if step.loss_scale is not None:
         metrics["train/loss_scale"] = step.loss_scale
     return metrics | (_routing([step.routing]) if step.routing else {})
 
 
 def live_metrics(job: TrainJob, ledger: Ledger, step: Step) -> dict[str, float]:
-    tokens_per_s = job.tokens_per_step / step.seconds
+    tokens_per_s = (step.tokens or job.tokens_per_step) / step.seconds
     metrics = curve_metrics(step) | {
         "train/tokens_per_s": tokens_per_s,
         "stability/goodput": ledger.goodput,
@@ -34,7 +35,8 @@ def live_metrics(job: TrainJob, ledger: Ledger, step: Step) -> dict[str, float]:
     if step.watts is not None:
         metrics["energy/watts"] = step.watts
     if ledger.peak:
-        metrics["train/mfu"] = mfu(job, tokens_per_s, ledger.peak.flops_per_s)
+        flops = step.flops or job.tokens_per_step * job.shape.flops_per_token(job.seq_len)
+        metrics["train/mfu"] = flops / step.seconds / ledger.peak.flops_per_s
     return metrics
 
 
@@ -55,17 +57,27 @@ def final_findings(job: TrainJob, ledger: Ledger, out: Path) -> Findings:
     measured: dict[str, float] = {
         "train/params": job.shape.params,
         "train/matmul_params": job.shape.matmul_params,
-        "train/flops_per_token": job.shape.flops_per_token(job.seq_len),
+        **({} if job.tuning else {"train/flops_per_token": job.shape.flops_per_token(job.seq_len)}),
         "train/steps_done": done,
-        "train/tokens": done * job.tokens_per_step,
+        "train/tokens": sum(s.tokens or 0 for s in ledger.steps) or done * job.tokens_per_step,
         **_speed(job, ledger),
         **stability_metrics(ledger),
     }
     files = {
         "train/steps": write_csv(
             out / "steps.csv",
-            ["step", "loss", "grad_norm", "lr", "seconds"],
-            [(s.step, s.loss, s.grad_norm, s.lr, s.seconds) for s in ledger.steps],
+            [
+                "step",
+                "loss",
+                "grad_norm",
+                "lr",
+                "seconds",
+                *(ledger.steps[0].notes if ledger.steps else ()),
+            ],
+            [
+                (s.step, s.loss, s.grad_norm, s.lr, s.seconds, *s.notes.values())
+                for s in ledger.steps
+            ],
         ),
         "train/validation": write_csv(
             out / "validation.csv", ["step", "loss"], ledger.validations.items()
@@ -144,6 +156,8 @@ def _environment(ledger: Ledger) -> dict[str, str]:
 def _speed(job: TrainJob, ledger: Ledger) -> dict[str, float]:
     if not (seconds := ledger.warm_step_seconds):
         return {}
+    if job.tuning:
+        return _uneven_speed(ledger)
     fast, median, slow = map(float, np.percentile(seconds, [25, 50, 75]))
     tokens_per_s = job.tokens_per_step / median
     speed = {
@@ -164,3 +178,15 @@ def _speed(job: TrainJob, ledger: Ledger) -> dict[str, float]:
         "train/mfu_causal": causal,
         "train/hfu": mfu(job, tokens_per_s, peak) + tokens_per_s * recomputed / peak,
     }
+
+
+def _uneven_speed(ledger: Ledger) -> dict[str, float]:
+    """Where each step has its own number of tokens."""
+    steps = ledger.warm_steps
+    rates = np.percentile([(step.tokens or 0) / step.seconds for step in steps], [25, 50, 75])
+    names = ("train/tokens_per_s_p25", "train/tokens_per_s", "train/tokens_per_s_p75")
+    speed = dict(zip(names, rates.tolist(), strict=True))
+    if ledger.peak:
+        peak, flops = ledger.peak.flops_per_s, [(step.flops or 0) / step.seconds for step in steps]
+        speed |= {"train/peak_tflops": peak / 1e12, "train/mfu": float(np.median(flops)) / peak}
+    return speed

@@ -19,7 +19,17 @@ from seatrial.stages.trial.preflight import inputs_hash
 from seatrial.stages.trial.spec import Request
 
 _CLAIM_FILE = "run.json"
-_OUR_FOLDERS = ("doctor", "data", "scaling", "pilot", "plan", "train", "speedup", "eval")
+_OUR_FOLDERS = (
+    "doctor",
+    "data",
+    "scaling",
+    "pilot",
+    "plan",
+    "train",
+    "speedup",
+    "eval",
+    "posttrain",
+)
 _OUR_FILES = (RESULT_FILE, CONFIG_FILE, "report.html")
 # Neither kind changes what is trained, so a resumed run may alter them.
 _FREE_KEYS = (
@@ -45,7 +55,10 @@ _FREE_KEYS = (
     "pilot.gate",
     "pilot.max_miss",
 )
-_SPEED_KEYS = ("plan.", "parallel.", "launcher.", "train.micro_batch", "train.compile")
+_SPEED_KEYS = (
+    *("plan.", "parallel.", "launcher."),
+    *("train.micro_batch", "train.compile", "posttrain.micro_batch"),
+)
 _RESIZED = (
     *("data.vocab", "scaling.widths", "scaling.tokens", "scaling.candidates", "pilot.tokens"),
     *("train.budget_flops", "train.seq_len", "train.global_batch", "train.val_sequences"),
@@ -114,6 +127,7 @@ def claimed(request: Request) -> Iterator[str]:
                 *(f"{name}/attempts" for name in _OUR_FOLDERS),
                 "train/profile",
                 "train/injected",
+                *(f"posttrain/{phase}" for phase in ("learnability", "sft", "reward", "dpo")),
             ]:
                 shutil.rmtree(request.out / stale, ignore_errors=True)
             for stale in (RECIPE_FILE, f"train/{TIERS_FILE}", "train/fingerprint.json"):
@@ -173,8 +187,15 @@ def _resumable(request: Request, claim: Claim) -> Claim | None:
     if difference is None:
         return earlier
     ended = (out / RESULT_FILE).exists() and Result.read(out).status in ("ok", "diverged")
-    saved_elsewhere = earlier.saves_elsewhere and (out / RECIPE_FILE).exists()
-    if ended or saved_elsewhere or any(out.glob("train/checkpoints/step-*")):
+    saved_elsewhere = earlier.saves_elsewhere and (
+        (out / RECIPE_FILE).exists() or any(out.glob(f"posttrain/*/{TIERS_FILE}"))
+    )
+    if (
+        ended
+        or saved_elsewhere
+        or any(out.glob("train/checkpoints/step-*"))
+        or any(out.glob("posttrain/*/checkpoints/step-*"))
+    ):
         raise _another_run(request, difference)
     return None
 
@@ -191,5 +212,6 @@ def _difference(earlier: Claim, claim: Claim) -> str | None:
 
 
 def _changed(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    before = {"posttrain.enabled": False, "eval.graph": None} | before  # older claims lack them
     changes = (key for key, value in now.items() if before.get(key, value) != value)
     return next((f"it had {key}={before[key]}, not {now[key]}" for key in changes), None)

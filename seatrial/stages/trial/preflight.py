@@ -13,14 +13,16 @@ from seatrial.core.spec import changed
 from seatrial.core.store import key_of
 from seatrial.launch.durable import check_durable
 from seatrial.launch.slurm import check_slurm
-from seatrial.stages.data.corpus import Corpus, corpus_hash, find_corpus
+from seatrial.stages.data.corpus import Corpus, corpus_hash, find_corpora
 from seatrial.stages.data.stage import check_data, files_hashes
 from seatrial.stages.data.tokenizer import load_tokenizer
 from seatrial.stages.doctor.stage import every_device
 from seatrial.stages.drill.schedule import kinds_for
+from seatrial.stages.evaluate.graph import read_triples
 from seatrial.stages.evaluate.models import find_model, origin_of
 from seatrial.stages.evaluate.stage import exam_hash, load_exam
 from seatrial.stages.pilot.variants import arm_shape, pilot_sizes, section
+from seatrial.stages.posttrain.stage import check_posttraining, inputs_hashes
 from seatrial.stages.scaling.stage import check_scaling
 from seatrial.stages.speedup.stage import variants
 from seatrial.stages.train.ladder import shape_of
@@ -55,7 +57,9 @@ def check_request(request: Request) -> None:
         _check_layouts(request)
     if "doctor" in stages:
         spec.cluster.nodes_for(doctor_ranks(request))
-    if "train" in stages:
+    if "posttrain" in stages:
+        _check_posttraining(request)
+    if {"train", "posttrain"} & set(stages):
         _check_tiers(spec.checkpoint)
     if request.command == "drill":
         kinds_for(spec.drill, spec.parallel, spec.faults)
@@ -82,8 +86,8 @@ def inputs_hash(request: Request, endings: tuple[str, ...] = ("",)) -> str:
     """Changes when any file that the user gave changes."""
     spec = request.spec
     parts = []
-    if "data" in request.stages and spec.data.path:
-        files = find_corpus(spec.data.path, spec.data.exclude).files
+    if "data" in request.stages and (spec.data.path or spec.data.extra):
+        files = find_corpora([spec.data.path, *spec.data.extra], spec.data.exclude).files
         parts.append(
             corpus_hash(Corpus([f for f in files if f.location.lower().endswith(endings)], []))
         )
@@ -91,6 +95,10 @@ def inputs_hash(request: Request, endings: tuple[str, ...] = ("",)) -> str:
         parts.append(load_tokenizer(spec.data.tokenizer).tokenizer.to_str())
     if "data" in request.stages:
         parts += files_hashes(spec.data)
+    if "posttrain" in request.stages:
+        parts += inputs_hashes(spec.posttrain)
+    if "eval" in request.stages and spec.eval.graph:
+        parts.append(sha256_of(spec.eval.graph))
     if "scaling" in request.stages:
         parts += [sha256_of(one) for one in (spec.scaling.table, spec.scaling.predict) if one]
     parts += [key_of(arm.name, arm.changes) for arm in request.arms if not arm.is_shipped]
@@ -123,6 +131,25 @@ def _check_layouts(request: Request) -> None:
             check_training(shape, train, layout, spec.cluster)
             if spec.cluster.capabilities.emulates:
                 emulated_estimate(spec, shape, layout, train.micro_batch)
+
+
+def _check_posttraining(request: Request) -> None:
+    spec = request.spec
+    if not spec.posttrain.model and ("train" not in request.stages or spec.data.source == "random"):
+        raise BadInput(
+            "Post-training needs a model with a tokenizer, and this trial trains none. "
+            "Set posttrain.model."
+        )
+    check_posttraining(spec.posttrain, spec.site())
+    if request.examines_posttraining:
+        _check_exam(spec)
+
+
+def _check_exam(spec: TrialSpec) -> None:
+    load_exam(spec.eval, spec.store, spec.data.seed)
+    spec.cluster.nodes_for(spec.eval.ranks or spec.parallel.ranks)
+    if spec.eval.graph:
+        read_triples(spec.eval.graph)
 
 
 def _check_arms(request: Request) -> None:
@@ -170,10 +197,11 @@ def _check_exam_in_training(spec: TrialSpec) -> None:
 
 def _check_eval(request: Request) -> None:
     spec = request.spec
-    load_exam(spec.eval, spec.store, spec.data.seed)
-    spec.cluster.nodes_for(spec.eval.ranks or spec.parallel.ranks)
+    _check_exam(spec)
     if spec.eval.model:
         origin_of(find_model(spec.eval.model, spec.eval.step), spec.eval.model)
+    elif "posttrain" in request.stages and not spec.eval.step:
+        return
     elif spec.eval.chat or spec.eval.step:
         raise BadInput("eval.chat and eval.step are for a model that eval.model names. Set it.")
     elif "train" not in request.stages:

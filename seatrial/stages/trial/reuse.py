@@ -14,7 +14,7 @@ from seatrial.stages.data.corpus import find_corpus
 from seatrial.stages.trial.spec import Request, TrialSpec
 from seatrial.stages.verdict.runs import Run
 
-_TAKEN = ("seed", "data.", "model.", "train.", "eval.")
+_TAKEN = ("seed", "data.", "model.", "train.", "posttrain.", "eval.")
 # How fast it trains is the new trial's own affair.
 _LEFT = (
     *("train.precision", "train.compile", "train.micro_batch", "train.profile", "train.enabled"),
@@ -28,6 +28,8 @@ _LEFT = (
         "eval.batch_tokens",
         "eval.ranks",
         "eval.step",
+        "posttrain.micro_batch",
+        "posttrain.synthesis.endpoint",  # a key goes only to a host that its owner names
     ),
 )
 

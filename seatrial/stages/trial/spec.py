@@ -24,6 +24,8 @@ from seatrial.stages.evaluate.spec import EvalSpec
 from seatrial.stages.evaluate.stage import load_exam, score_job
 from seatrial.stages.pilot.spec import Arm, PilotSpec
 from seatrial.stages.plan.spec import PlanSpec
+from seatrial.stages.posttrain.spec import PosttrainSpec
+from seatrial.stages.posttrain.workshop import Site
 from seatrial.stages.scaling.spec import ScalingSpec
 from seatrial.stages.speedup.spec import SpeedupSpec
 from seatrial.stages.train.energy import EnergySpec
@@ -33,7 +35,9 @@ from seatrial.stages.train.spec import ModelSpec, TrainSpec
 from seatrial.stages.trial.schedule_spec import MultirunSpec, ScheduleSpec
 from seatrial.stages.verdict.spec import CompareSpec
 
-Stage = Literal["doctor", "data", "scaling", "pilot", "plan", "train", "speedup", "eval"]
+Stage = Literal[
+    "doctor", "data", "scaling", "pilot", "plan", "train", "posttrain", "speedup", "eval"
+]
 
 
 class ReportSpec(Spec):
@@ -77,6 +81,7 @@ class TrialSpec(Spec):
     drill: DrillSpec = DrillSpec()
     projection: ProjectionSpec = ProjectionSpec()
     speedup: SpeedupSpec = SpeedupSpec()
+    posttrain: PosttrainSpec = PosttrainSpec()
     eval: EvalSpec = EvalSpec()
     energy: EnergySpec = EnergySpec()
     compare: CompareSpec = CompareSpec()
@@ -100,16 +105,22 @@ class TrialSpec(Spec):
 
     def setup(self, data: PreparedData, measured: DeviceProfile | None = None) -> Setup:
         """The user's choice of a device profile wins over the one that this trial measured."""
-        chosen = chosen_profile(self.device, self.home, self.backend.name)
-        profile = chosen if self.device.name else measured or chosen
+        profile = self.site(measured).profile
         shared = (self.model, self.train, self.parallel, self.cluster, self.seed)
         exam = self._exam(data, self.eval) if self.eval.every else None
         devices = self.scaling.devices or (self.plan.devices if self.plan.choose else None)
         return Setup(data, *shared, profile, exam, self._points_exam(data), devices)
 
+    def site(self, measured: DeviceProfile | None = None) -> Site:
+        chosen = chosen_profile(self.device, self.home, self.backend.name)
+        shared = (self.train, self.checkpoint, self.faults, self.energy, self.seed)
+        return Site(
+            self.cluster, self.parallel, *shared, chosen if self.device.name else measured or chosen
+        )
+
     def exam_probes(self) -> tuple[Probe, ...]:
         """What of the exam in use the corpus is searched for."""
-        if not self._has_exam:
+        if not self.has_exam:
             return ()
         whole = self.eval.model_copy(update={"limit": None, "shots": 0, "cot": False})
         return probes_of(load_exam(whole, self.store, self.data.seed))
@@ -119,7 +130,7 @@ class TrialSpec(Spec):
         return bool(self.eval.every) or self.pilot.rank_by != "loss"
 
     @property
-    def _has_exam(self) -> bool:
+    def has_exam(self) -> bool:
         is_given = bool(self.eval.path) or self.eval.name == self.data.source == "demo"
         return self.eval.enabled and is_given and self.data.source != "random"
 
@@ -133,7 +144,7 @@ class TrialSpec(Spec):
         """For the forecast alone, it is cut down to what gives bits per byte."""
         if self.pilot.rank_by != "loss":
             return self._exam(data, self.eval.model_copy(update={"every": 0}))
-        if not (self.scaling.exam and self._has_exam and self.eval.prompting.cloze):
+        if not (self.scaling.exam and self.has_exam and self.eval.prompting.cloze):
             return None
         brief = {"every": 0, "shots": 0, "cot": False, "chat": False, "rotations": False}
         exam = self._exam(data, self.eval.model_copy(update=brief))
@@ -181,6 +192,8 @@ class Request(Spec):
         spec = self.spec
         if self.command in ("train", "drill"):
             return ("doctor", "data", "plan", "train") if spec.plan.choose else ("data", "train")
+        if self.command == "posttrain":
+            return ("posttrain",) if spec.posttrain.model else ("data", "train", "posttrain")
         if self.command != "run":
             is_alone = self.command in ("doctor", "data", "plan", "eval")
             return (self.command,) if is_alone else ("data", self.command)
@@ -192,6 +205,7 @@ class Request(Spec):
             "pilot": spec.pilot.enabled,
             "plan": spec.train.enabled and (spec.plan.enabled or spec.plan.choose),
             "train": spec.train.enabled,
+            "posttrain": spec.posttrain.enabled,
             "eval": spec.eval.enabled and self.why_no_exam is None,
         }
         return tuple(stage for stage, runs in wanted.items() if runs)
@@ -202,7 +216,7 @@ class Request(Spec):
         spec = self.spec
         if self.command != "run" or not spec.eval.enabled or spec.eval.model:
             return None
-        if not spec.train.enabled:
+        if not (spec.train.enabled or spec.posttrain.enabled):
             return "There was no exam, since no model was trained. Set eval.model to score one."
         if spec.eval.name == "demo" and spec.data.source != "demo" and not self.user_set("eval"):
             return (
@@ -213,6 +227,12 @@ class Request(Spec):
     @property
     def trains(self) -> bool:
         return bool({"scaling", "pilot", "train", "speedup"} & set(self.stages))
+
+    @property
+    def examines_posttraining(self) -> bool:
+        """The demo's exam says nothing of a model from elsewhere."""
+        is_ours = not self.spec.posttrain.model or self.user_set("eval")
+        return self.spec.has_exam and bool(self.spec.eval.path or is_ours)
 
     @property
     def pilots_choose_batch(self) -> bool:

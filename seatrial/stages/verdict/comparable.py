@@ -10,9 +10,15 @@ _SAME_TRAINING = {
     "batch": ("train.global_batch", "train.seq_len"),
     "data mix": ("train.mix",),
     "noise": ("train.noise.",),
+    "post-training": ("posttrain.enabled",),
     "optimizer": ("train.lr", "train.steps", "train.optimizer."),
 }
-_SAME_INPUTS = {"tokenizer": "tokenizer_hash", "data": "data_hash", "model": "model_hash"}
+_SAME_INPUTS = {
+    "tokenizer": "tokenizer_hash",
+    "data": "data_hash",
+    "model": "model_hash",
+    "post-training": "posttrain_hash",
+}
 _SAME_EXAM = {"exam": "exam", "exam protocol": "exam_protocol", "exam questions": "exam_hash"}
 
 

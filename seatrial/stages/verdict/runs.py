@@ -27,6 +27,7 @@ NEEDED_FILES = ("train/steps", "train/fingerprint", "train/recipe", "eval/predic
 _BEFORE_THEY_WERE_KEYS = {
     "model.activation": "swiglu",
     "model.tied": False,
+    "posttrain.enabled": False,
     "train.mix": None,
     "train.noise.embeddings": 0.0,
     "train.noise.hidden": 0.0,

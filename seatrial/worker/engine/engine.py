@@ -10,15 +10,17 @@ from torch import Tensor
 
 from seatrial.core.events import Trouble
 from seatrial.core.jobs import TrainJob
-from seatrial.model.decoder import Held
+from seatrial.model.decoder import Held, Targets
 from seatrial.worker.compiling import compile_blocks
 from seatrial.worker.engine.assembly import build_model, start_engine
 from seatrial.worker.engine.config import DTYPES
 from seatrial.worker.engine.library import import_deepspeed
+from seatrial.worker.lessons import Lessons
 from seatrial.worker.mesh import mesh_of
 from seatrial.worker.profiling import span
 from seatrial.worker.rank import Rank
 
+Batch = Tensor | Lessons
 Judge = Callable[[float], Trouble | None]
 """Hears the global batch's loss before the update, and may object to it."""
 
@@ -56,7 +58,7 @@ class Engine:
         self._losses: list[Tensor] = []
         self._grad_norm = math.inf
 
-    def step(self, windows: Tensor, lr: float, judge: Judge | None = None) -> Outcome:
+    def step(self, windows: Batch, lr: float, judge: Judge | None = None) -> Outcome:
         """`windows` are this rank's part of the batch."""
         # A step that ZeRO refuses never reaches the optimizer, and so has no norm.
         self._judge, self._objection, self._losses, self._grad_norm = judge, None, [], math.inf
@@ -82,7 +84,7 @@ class Engine:
         )
 
     @torch.no_grad()
-    def summed_loss(self, windows: Tensor) -> float:
+    def summed_loss(self, windows: Batch) -> float:
         """This rank's share of the windows' summed losses. All ranks must call it equally often."""
         split = self.mesh.split
         x, targets = self._cut(windows)
@@ -107,13 +109,15 @@ class Engine:
         groups._EXPERT_PARALLEL_GROUP.clear()
         groups._EXPERT_DATA_PARALLEL_GROUP.clear()
 
-    def _cut(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+    def _cut(self, windows: Batch) -> tuple[Tensor, Targets]:
         """This sequence rank's inputs and targets."""
+        if isinstance(windows, Lessons):
+            return windows.cut(self.rank.device)
         mine = self.mesh.split.sequence.share(windows.shape[1] - 1)
         windows = windows[:, mine.start : mine.stop + 1].to(self.rank.device, non_blocking=True)
         return windows[:, :-1], windows[:, 1:]
 
-    def _accumulate(self, tokens: Tensor, targets: Tensor) -> None:
+    def _accumulate(self, tokens: Tensor, targets: Targets) -> None:
         loss = self.deepspeed(tokens, targets)
         self._losses.append(loss.detach())
         self.deepspeed.backward(loss)  # it divides by the accumulation steps

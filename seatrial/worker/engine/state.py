@@ -5,6 +5,8 @@ must make the same calls in the same order, since reading a split tensor is a co
 """
 
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 from seatrial.core.checkpoints import Counters
 from seatrial.model.collectives import summed
 from seatrial.model.decoder import Held
+from seatrial.model.huggingface import open_weights
 from seatrial.model.weights import initial_weight
 from seatrial.worker.engine.engine import Engine
 from seatrial.worker.engine.library import import_deepspeed
@@ -50,13 +53,16 @@ def counters_of(engine: Engine) -> Counters:
 
 
 def initialise(engine: Engine) -> None:
-    def draw(held: Held, _: Part) -> Tensor:
-        size = getattr(held.parameter, "ds_shape", held.parameter.shape)
-        whole = held.shard.whole_size(size) if held.shard else size
-        return initial_weight(held.name, whole, engine.job.shape, engine.job.seed)
+    job = engine.job
+    drawn = nullcontext(partial(initial_weight, shape=job.shape, seed=job.seed))
+    with open_weights(job.start, job.shape) if job.start else drawn as weight:
 
-    _start_adam(engine, steps=0)
-    _load(engine, ["weight"], draw)
+        def first(held: Held, _: Part) -> Tensor:
+            size = getattr(held.parameter, "ds_shape", held.parameter.shape)
+            return weight(held.name, held.shard.whole_size(size) if held.shard else size)
+
+        _start_adam(engine, steps=0)
+        _load(engine, ["weight"], first)
 
 
 @torch.no_grad()

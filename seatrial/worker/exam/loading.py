@@ -1,6 +1,7 @@
 """Loads a model for an exam: our export or checkpoint, or any Hugging Face causal model."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from seatrial.core.checkpoints import steps_among, verified
 from seatrial.core.errors import BadInput
 from seatrial.core.jobs import CheckpointOrigin, ScoreJob
+from seatrial.core.model_config import shape_in
 from seatrial.model.decoder import Decoder
 from seatrial.model.huggingface import is_our_model, read_model
 from seatrial.model.visibility import Keys, Visibility
@@ -26,7 +28,8 @@ def load_examinee(job: ScoreJob, device: torch.device) -> Examinee:
         if origin := job.origin:
             model = _from_checkpoint(folder, origin)
             return _ours(model.to(device, dtype), origin.context, origin.tokenizer, device)
-        if is_our_model(folder):
+        # Only transformers' tokenizers read a chat template, and it has no class for PanGu-α.
+        if is_our_model(folder) and (not job.prompting.chat or shape_in(folder)[0].is_pangu):
             model, context = read_model(folder)
             return _ours(model.to(device, dtype), context, folder, device)
         from seatrial.worker.exam.outside import load_outside
@@ -51,16 +54,20 @@ def _from_checkpoint(folder: Path, origin: CheckpointOrigin) -> Decoder:
     return model.eval()
 
 
+def reader_of(model: Decoder) -> Callable[[Row], tuple[Tensor, Keys]]:
+    def read(row: Row) -> tuple[Tensor, Keys]:
+        visibility = Visibility(row.positions, row.mask, row.past)
+        features = model(row.tokens[None], visibility=visibility)[0]
+        return model.head(features[row.reads]), visibility.present
+
+    return read
+
+
 def _ours(model: Decoder, context: int, folder: Path, device: torch.device) -> Examinee:
     tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
     tokenizer.encode_special_tokens = True
     settings = json.loads((folder / "tokenizer_config.json").read_bytes())
     end = tokenizer.token_to_id(settings.get("eos_token") or "")
-
-    def read(row: Row) -> tuple[Tensor, Keys]:
-        visibility = Visibility(row.positions, row.mask, row.past)
-        features = model(row.tokens[None], visibility=visibility)[0]
-        return model.head(features[row.reads]), visibility.present
 
     return Examinee(
         context=context,
@@ -69,5 +76,5 @@ def _ours(model: Decoder, context: int, folder: Path, device: torch.device) -> E
         decode=tokenizer.decode,
         opening=[],
         ends=frozenset([] if end is None else [end]),
-        read=read,
+        read=reader_of(model),
     )

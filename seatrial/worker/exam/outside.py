@@ -1,8 +1,6 @@
 """A Hugging Face causal model as an examinee. None of the code that comes with it is run."""
 
 import inspect
-import re
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +9,12 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from seatrial.core.errors import BadInput
-from seatrial.core.prompts import Message
+from seatrial.core.chat import encode, written_out
 from seatrial.model.visibility import Keys
 from seatrial.worker.exam.examinees import Examinee
 from seatrial.worker.exam.packing import Pack, Row
 
 _CONTEXT_IF_UNSTATED = 2048
-# A noncharacter, which fences the names of special tokens that stand in an exam's own text.
-_FENCE = "\ufdd0"
 
 
 def load_outside(folder: Path, device: torch.device, dtype: torch.dtype) -> Examinee:
@@ -40,47 +35,15 @@ def load_outside(folder: Path, device: torch.device, dtype: torch.dtype) -> Exam
     return Examinee(
         context=context,
         device=device,
-        encode=partial(_encode, tokenizer),
+        encode=partial(encode, tokenizer),
         decode=partial(tokenizer.decode, skip_special_tokens=True),
         opening=[first] if first == tokenizer.bos_token_id != plain[0] else [],
         ends=frozenset([tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]),
         read=partial(_read_packed if can_pack else _read_one_by_one, model),
-        chat=partial(_chat, tokenizer) if tokenizer.chat_template else None,
+        chat=partial(written_out, tokenizer, "Set eval.chat=false.")
+        if tokenizer.chat_template
+        else None,
     )
-
-
-def _encode(tokenizer: Any, texts: Sequence[str], is_chat: bool) -> list[list[int]]:
-    def tokens(text: str, as_text: bool) -> list[int]:
-        return tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=as_text, verbose=False
-        )
-
-    pieces = (text.split(_FENCE) if is_chat else ["", text] for text in texts)
-    return [
-        [t for n, piece in enumerate(one) if piece for t in tokens(piece, n % 2 == 1)]
-        for one in pieces
-    ]
-
-
-def _chat(tokenizer: Any, turns: list[Message]) -> str:
-    specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    names = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-    fenced = [
-        turn
-        | {"content": names.sub(rf"{_FENCE}\g<0>{_FENCE}", turn["content"].replace(_FENCE, ""))}
-        for turn in turns
-    ]
-    header, first, *rest = fenced
-    # Some templates have no system turn.
-    for tried in (
-        fenced,
-        [first | {"content": f"{header['content']}\n\n{first['content']}"}, *rest],
-    ):
-        try:
-            return tokenizer.apply_chat_template(tried, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # whatever the template raises
-            problem = error
-    raise BadInput(f"The model's chat template fails: {problem}. Set eval.chat=false.")
 
 
 def _read_packed(model: Any, row: Row) -> tuple[Tensor, Keys]:

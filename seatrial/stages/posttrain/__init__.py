@@ -1,0 +1,1 @@
+"""After pre-training: synthesis, supervised tuning, a reward model, and DPO."""

@@ -1,0 +1,142 @@
+"""A YAML tree of knowledge points, and the instructions that are built from it."""
+
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import Field, ValidationError
+
+from seatrial.core.errors import BadInput
+from seatrial.core.spec import OneOrMany, Spec, users_path
+from seatrial.core.text import NotText, read_text
+from seatrial.stages.posttrain.arithmetic import value_of
+
+MAX_DEPTH, MAX_NODES, MAX_INSTRUCTIONS = 12, 20_000, 200_000
+_SUBJECTS = {
+    **dict.fromkeys(("mathematics", "maths", "math", "数学"), "mathematics"),
+    **dict.fromkeys(("code", "programming", "代码", "编程"), "code"),
+}
+_WORDINGS = {
+    ("mathematics", True): (
+        "出一道关于{}的计算题，并写出解答过程。",
+        "用一个带具体数字的例子讲解{}。",
+        "出一道考查{}的应用题，列出算式并给出答案。",
+        "学习{}时常犯什么错误？请举例并给出正确的算式。",
+    ),
+    ("mathematics", False): (
+        "Set an exercise on {} and work it out.",
+        "Explain {} with an example that has real numbers.",
+        "Set a word problem on {}, and show the sum and its answer.",
+        "What is a common mistake in {}? Show the right calculation.",
+    ),
+    ("code", True): (
+        "用 Python 写一个函数，演示{}。",
+        "用 Python 代码讲解{}，并说明它的时间复杂度。",
+        "写一段用到{}的 Python 代码，并为它写两个测试。",
+        "用 Python 写{}时容易出什么错？请给出正确的代码。",
+    ),
+    ("code", False): (
+        "Write a Python function that shows {}.",
+        "Explain {} with Python code, and give its time complexity.",
+        "Write Python code that uses {}, with two tests.",
+        "What goes wrong easily with {} in Python? Give correct code.",
+    ),
+}
+_SLOT = re.compile(r"(?<![}^_])(?<!\\frac)(?<!\\sqrt)\{([^\W\d]\w*)\}")
+
+
+class _Exercise(Spec):
+    ask: Annotated[tuple[str, ...], Field(min_length=1), OneOrMany]
+    numbers: dict[str, tuple[int, int]] = {}
+    answer: str | None = None
+
+
+@dataclass(frozen=True)
+class Instruction:
+    point: tuple[str, ...]
+    """Its path in the tree."""
+    subject: str
+    text: str
+    answer: Fraction | None = None
+
+
+def tree_file(given: str) -> Path:
+    shipped = Path(str(resources.files("seatrial.stages.posttrain"))) / "starter.yaml"
+    return shipped if given == "starter" else users_path(given)
+
+
+def instructions_of(given: str, each: int, seed: int) -> list[Instruction]:
+    file, found = tree_file(given), list[Instruction]()
+    try:
+        if file.stat().st_size > 2**20:
+            raise ValueError("it is larger than 1 MiB")
+        tree = yaml.load(read_text(file), yaml.BaseLoader)
+        if not (isinstance(tree, dict) and tree):
+            raise ValueError("it has no knowledge points under `mathematics:` or `code:`")
+        for nodes, (path, leaf) in enumerate(_walk(tree, (), 0)):
+            if nodes > MAX_NODES or len(found) > MAX_INSTRUCTIONS:
+                raise ValueError(
+                    f"it gives over {MAX_NODES:,} nodes or {MAX_INSTRUCTIONS:,} instructions"
+                )
+            if leaf is not None:
+                found += _built(path, leaf, each, random.Random(f"{seed}/{path}/{leaf}"))
+        if not found:
+            raise ValueError("it has no knowledge points")
+    except (OSError, NotText, yaml.YAMLError, RecursionError, ValueError) as error:
+        reason = " ".join(str(error).split())
+        raise BadInput(f"posttrain.synthesis.tree={given} cannot be used: {reason}.") from None
+    return found
+
+
+def _walk(node: Any, path: tuple[str, ...], depth: int) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Every node, so that aliases count as often as they are used. Only leaves have a value."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    if isinstance(node, str):
+        yield (*path, node) if node else path, ""
+    elif isinstance(node, dict) and (
+        "ask" in node or "answer" in node or isinstance(node.get("numbers"), dict)
+    ):
+        yield path, node
+    else:
+        yield path, None
+        for name, child in node.items() if isinstance(node, dict) else [(None, x) for x in node]:
+            yield from _walk(child, path if name is None else (*path, name), depth + 1)
+
+
+def _built(path: tuple[str, ...], leaf: Any, each: int, draw: random.Random) -> list[Instruction]:
+    if not (path and (subject := _SUBJECTS.get(path[0].lower()))):
+        raise ValueError(
+            f"{'/'.join(path[:1])} is no subject. Begin with `mathematics:` or `code:`"
+        )
+    if not leaf:
+        topic = path[-1] if len(path) < 3 else f"{path[-1]} ({path[-2]})"
+        wordings = _WORDINGS[subject, not topic.isascii()]
+        return [Instruction(path, subject, wordings[n % 4].format(topic)) for n in range(each)]
+    try:
+        exercise = _Exercise.model_validate(leaf)
+        return [_drawn(path, subject, exercise, n, draw) for n in range(each)]
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'/'.join(path)}, {first['loc'][0]}: {first['msg']}") from None
+    except ValueError as error:
+        raise ValueError(f"{'/'.join(path)}: {error}") from None
+
+
+def _drawn(
+    path: tuple[str, ...], subject: str, exercise: _Exercise, number: int, draw: random.Random
+) -> Instruction:
+    numbers = {name: draw.randint(*sorted(ends)) for name, ends in exercise.numbers.items()}
+    wording = exercise.ask[number % len(exercise.ask)]
+    if subject == "mathematics" and (unknown := {*_SLOT.findall(wording)} - numbers.keys()):
+        raise ValueError(f"`numbers` gives no range for {min(unknown)}")
+    text = _SLOT.sub(lambda slot: str(numbers.get(slot[1], slot[0])), wording)
+    return Instruction(
+        path, subject, text, value_of(exercise.answer, numbers) if exercise.answer else None
+    )

@@ -1,0 +1,110 @@
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from seatrial.core.spec import Count, Positive, Share, Spec, UserPath
+
+Part = Annotated[Share, Field(lt=1)]
+
+
+class SynthesisSpec(Spec):
+    tree: str | None = None
+    """A YAML file of knowledge points, or `starter`. Unset: nothing is synthesised."""
+    each: Annotated[Count, Field(le=10_000)] = 4
+    """Instructions for each point."""
+    generator: str | None = None
+    """The model that answers: a folder or a name, or the endpoint's. Unset: the starting model."""
+    endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    """An OpenAI-compatible URL, such as `http://host:8000/v1`. Unset: generate here."""
+    max_new_tokens: Count = 256
+    """An answer that has not ended by then is dropped."""
+    temperature: Positive = 0.5
+    """Of the answers."""
+
+    @model_validator(mode="after")
+    def _names_its_model(self) -> Self:
+        if self.endpoint and not self.generator:
+            raise ValueError(
+                "posttrain.synthesis.endpoint needs the name of its model. "
+                "Set posttrain.synthesis.generator."
+            )
+        return self
+
+
+class FilterSpec(Spec):
+    enabled: bool = True
+    """Whether the SFT samples are scored, and the worst dropped."""
+    max_ifd: Positive | None = 1.0
+    """The most that a reply's loss may be, over its loss without the instruction."""
+    perplexity: Part = 0.02
+    """The share with the highest perplexity, which is dropped."""
+    learnability: Part = 0.05
+    """The share that a trial run learns least, which is dropped. With 0 there is no such run."""
+
+
+class PhaseSpec(Spec):
+    enabled: bool = True
+    """Whether this phase runs."""
+    epochs: Positive | None = None
+    """Passes over its examples. Unset: 1, and more in the demo."""
+    steps: Count | None = None
+    """In place of the epochs."""
+    lr: Positive | None = None
+    """Unset: the usual rate for the width, over 10 for SFT, 20 for rewards and 100 for DPO."""
+
+
+class DpoSpec(PhaseSpec):
+    beta: Positive = 0.1
+    """How strongly the model is held to the one that it starts from."""
+    nll_weight: Annotated[float, Field(ge=0)] = 1.0
+    """The weight of the chosen replies' own loss a token."""
+
+
+class SamplingSpec(Spec):
+    enabled: bool = True
+    """West-of-N: the reward model's best and worst of the model's own replies become a pair."""
+    replies: Annotated[Count, Field(ge=2, le=64)] = 12
+    """Replies to each prompt."""
+    prompts: Count = 64
+    """The most prompts, from the training part of `posttrain.preferences`."""
+    max_new_tokens: Count = 128
+    """The longest reply."""
+    temperature: Positive = 1.0
+    """Of the replies."""
+
+
+class PosttrainSpec(Spec):
+    enabled: bool = False
+    """Whether `run` post-trains its model, before the exam."""
+    model: str | None = None
+    """A Llama-family folder or name, or a run's folder. Unset: one that the trial trains."""
+    sft: UserPath | None = None
+    """Instructions: Alpaca, ShareGPT or `messages`. With no file and no tree, the demo's."""
+    preferences: UserPath | None = None
+    """Pairs, ranked lists or quality labels."""
+    template: UserPath | None = None
+    """A Jinja chat template. Unset: the model's own, or else a plain one."""
+    limit: Count | None = None
+    """Only this many rows of each file are used, for a short run."""
+    val_share: Annotated[float, Field(gt=0, le=0.5)] = 0.1
+    """The share of the prompts that is held out, the same ones in both files."""
+    seq_len: Annotated[Count, Field(ge=16)] = 1024
+    """The most tokens of a conversation, if the model's context allows."""
+    global_batch: Count = 8
+    """Conversations or pairs a step, over all ranks."""
+    micro_batch: Count | None = None
+    """Those that a rank takes in one pass. Unset: about 1,024 tokens' worth."""
+    validations: Count = 4
+    """How often a phase is validated. SFT and the reward model keep their best."""
+    select: Annotated[Share, Field(gt=0)] = 0.9
+    """The share of the SFT samples that clustering keeps. With 1 there is none."""
+    synthesis: SynthesisSpec = SynthesisSpec()
+    filter: FilterSpec = FilterSpec()
+    tune: PhaseSpec = PhaseSpec()
+    reward: PhaseSpec = PhaseSpec()
+    sampling: SamplingSpec = SamplingSpec()
+    dpo: DpoSpec = DpoSpec()
+
+    @property
+    def is_demo(self) -> bool:
+        return not (self.sft or self.preferences or self.synthesis.tree)

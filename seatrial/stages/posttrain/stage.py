@@ -1,0 +1,150 @@
+"""The posttrain stage: synthesis, then SFT, then preferences. Each may be left out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seatrial.core.errors import BadInput
+from seatrial.core.files import sha256_of
+from seatrial.core.model_config import shape_in
+from seatrial.core.results import Findings
+from seatrial.core.store import Store, key_of
+from seatrial.core.updates import Notice, Progress, Sink, ignore
+from seatrial.stages.demo.stage import demo_folder
+from seatrial.stages.emulation import labelled
+from seatrial.stages.evaluate.models import find_model, weights_hash
+from seatrial.stages.posttrain.alignment import align, tokenised
+from seatrial.stages.posttrain.conversations import Conversation, read_instructions
+from seatrial.stages.posttrain.knowledge import instructions_of, tree_file
+from seatrial.stages.posttrain.preferences import pairs_of, read_preferences
+from seatrial.stages.posttrain.spec import PosttrainSpec
+from seatrial.stages.posttrain.supervised import supervise
+from seatrial.stages.posttrain.synthesis import synthesise
+from seatrial.stages.posttrain.templating import Chat, read_template
+from seatrial.stages.posttrain.workshop import Site, Workshop, check_site
+
+_PLACES: dict[str, Any] = {
+    **dict.fromkeys(("enabled", "model", "sft", "preferences", "template", "micro_batch"), True),
+    "synthesis": {"tree", "endpoint"},
+}
+_TROUBLES = {
+    "empty": "had no reply, and were left out.",
+    "too_long": "had a question too long for posttrain.seq_len, and were left out.",
+    "shortened": "lost their earliest turns to fit posttrain.seq_len.",
+    "cut": "lost the end of their reply to fit posttrain.seq_len.",
+}
+
+
+@dataclass(frozen=True)
+class Posttrained:
+    model: Path
+    findings: Findings
+
+
+def starting_model(spec: PosttrainSpec) -> Path:
+    model = find_model(str(spec.model), key="posttrain.model")
+    if not (model / "config.json").exists() or shape_in(model)[0].is_scorer:
+        raise BadInput(
+            f"posttrain.model={spec.model} is a checkpoint or a reward model. Give a language "
+            "model's folder, such as a finished run's train/model."
+        )
+    return model
+
+
+def check_posttraining(spec: PosttrainSpec, site: Site) -> None:
+    if spec.global_batch % (ranks := site.tuning_layout.dp * (spec.micro_batch or 1)):
+        raise BadInput(
+            f"posttrain.global_batch={spec.global_batch} cannot be shared among the data ranks' "
+            f"micro-batches. Set it to a multiple of {ranks}."
+        )
+    if spec.sft:
+        read_instructions(spec.sft)
+    if spec.preferences:
+        read_preferences(spec.preferences)
+    if spec.template:
+        read_template(spec.template)
+    if (synthesis := spec.synthesis).tree:
+        instructions_of(synthesis.tree, synthesis.each, site.seed)
+        if synthesis.generator and not synthesis.endpoint:
+            shape_in(find_model(synthesis.generator, key="posttrain.synthesis.generator"))
+    if spec.model:
+        Chat(model := starting_model(spec), spec.template, check_site(spec, site, model))
+
+
+def inputs_hashes(spec: PosttrainSpec) -> list[str]:
+    tree = tree_file(spec.synthesis.tree) if spec.synthesis.tree else None
+    hashes = [sha256_of(file) for file in (spec.sft, spec.preferences, spec.template, tree) if file]
+    return [*hashes, weights_hash(starting_model(spec))] if spec.model else hashes
+
+
+def posttrain(
+    spec: PosttrainSpec,
+    site: Site,
+    model: Path,
+    store: Store,
+    out: Path,
+    sink: Sink = ignore,
+    keep: Callable[[Findings], None] = lambda _: None,
+    data_seed: int = 0,
+) -> Posttrained:
+    """`keep` is given each part's findings as it ends, in case a later one fails."""
+    sink(Progress("reading the conversations", 0, 0))
+    seq_len, start, findings = check_site(spec, site, model), model, Findings()
+    chat = Chat(model, spec.template, seq_len)
+    shop = Workshop(spec, site, chat.save(out / "tokenizer"), seq_len, out, sink)
+    sft, preferences = spec.sft, spec.preferences
+    if spec.is_demo:
+        folder = demo_folder(store, data_seed) / "posttrain"
+        sft, preferences = folder / "sft.jsonl", folder / "preferences.jsonl"
+        sink(
+            Notice(
+                "The post-training data is the demo's: generated questions about invented things."
+            )
+        )
+    conversations = read_instructions(sft, spec.limit) if sft else []
+    groups = read_preferences(preferences, spec.limit) if preferences else []
+
+    def add(found: Findings) -> None:
+        nonlocal findings
+        keep(findings := findings | labelled(found, site.cluster))
+
+    is_held_out = _split(
+        spec.val_share, data_seed, conversations, [g[0].conversation for g in groups]
+    )
+    pairs = None
+    if groups and (spec.reward.enabled or spec.dpo.enabled):
+        sides = [[g for g in groups if is_held_out(g[0].conversation) == x] for x in (False, True)]
+        pairs = tokenised([*map(pairs_of, sides)], chat)
+    split = [(one, is_held_out(one)) for one in conversations]
+    if spec.synthesis.tree:
+        synthetic, found = synthesise(model, shop)
+        add(found)
+        if conversations:  # then only real samples are held out
+            split += [(one, False) for one in synthetic if not is_held_out(one)]
+        elif len({one.lot(data_seed) for one in synthetic}) > 1:
+            own = _split(spec.val_share, data_seed, synthetic)
+            split = [(one, own(one) or is_held_out(one)) for one in synthetic] * spec.tune.enabled
+        else:
+            sink(Notice("Too few synthetic samples were kept for SFT. Choose a better generator."))
+    if split and (spec.tune.enabled or spec.filter.enabled):
+        model, found = supervise(split, model, chat, shop)
+        add(found)
+    if pairs:
+        model, found = align(pairs, model, chat, shop)
+        add(found)
+    settings = spec.model_dump(mode="json", exclude=_PLACES)
+    add(Findings(environment={"posttrain_hash": key_of(settings, inputs_hashes(spec))}))
+    for trouble, count in (+chat.troubles).items():
+        sink(Notice(f"{count:,} texts {_TROUBLES[trouble]}"))
+    if model != start:
+        add(Findings(files={"posttrain/model": model}))
+    return Posttrained(model, findings)
+
+
+def _split(
+    share: float, seed: int, *files: Sequence[Conversation]
+) -> Callable[[Conversation], bool]:
+    """Whether a prompt is held out, of every file alike. Each file has one at least."""
+    lowest = {min(one.lot(seed) for one in file) for file in files if file}
+    return lambda one: one.lot(seed) <= share or one.lot(seed) in lowest

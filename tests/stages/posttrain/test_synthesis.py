@@ -1,0 +1,150 @@
+import json
+import threading
+from fractions import Fraction
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from seatrial.compose import compose
+from seatrial.core.errors import BadInput
+from seatrial.stages.data.stage import prepare_data
+from seatrial.stages.posttrain.arithmetic import checked_equations, ends_with, value_of
+from seatrial.stages.posttrain.endpoint import KEY_VARIABLE
+from seatrial.stages.posttrain.knowledge import instructions_of
+from seatrial.stages.posttrain.synthesis import synthesise
+from seatrial.stages.posttrain.workshop import Workshop
+
+TREE = """
+数学:
+  加法:
+    ask: "{a}+{b}=?"
+    numbers: {a: [1, 999], b: [1, 999]}
+    answer: a + b
+code:
+  files: [writing a file, broken code]
+"""
+
+
+@pytest.mark.parametrize(
+    ("reply", "checks"),
+    [
+        ("所以 ３ × (4 + 1) = 15，再算 15 ÷ 2 = 7.5。", [True, True]),
+        ("Then we get 12 - 5 = 8.", [False]),
+        (r"\frac{1}{3} + \frac{1}{6} = 2/6 + 1/6 = 1/2", [True, True]),
+        ("1/3 = 0.33 and 2² = 4 and 1,000 + 1 = 1,001", [True, True, True]),
+        ("2x + 3 = 7, x = 2, 5! = 120, 50% * 4 = 2", []),
+        ("9**9**9**9 = 1, 1/0 = 3", []),
+        ("2**3 = **8**", [True]),
+        ("- 3 + 4 = 7\n1. 1/2 ÷ 1/4 = 2\n(2) 2×[3+4]-1=13\n* 2⁴ + 1 = 17", [True] * 4),
+        (r"\(3 + 4 = 9\), \[ 3 + 4 = 9 \], 10 = 3 + 4, 3 + 4 = 9 (wrong)", [False] * 4),
+        ("17 ÷ 5 = 3 余 2，15% of 200 + 1 = 31，1又1/2 + 1/2 = 2，7/2 = 3 remainder 1", []),
+    ],
+)
+def test_equations_of_plain_numbers_are_checked(reply, checks):
+    assert checked_equations(reply) == checks
+
+
+def test_the_last_number_is_the_answer():
+    assert ends_with("3-10 得 -7。", Fraction(-7))
+    assert not ends_with("不是 12，是 13", Fraction(12))
+
+
+@pytest.mark.parametrize("text", ["__import__('os')", "9**9**9", "a.b", "1/0", "(" * 150, "'1'"])
+def test_nothing_but_arithmetic_is_worked_out(text):
+    with pytest.raises(ValueError, match=r"neither|power|0|closed"):
+        value_of(text)
+
+
+@pytest.mark.parametrize(
+    ("tree", "message"),
+    [
+        ("history: [Tang]", "history is no subject"),
+        ("math: {x: {ask: a, answer: 'b+1'}}", "math/x: b is neither"),
+        ("math: {x: {ask: a, numbers: {a: 3}}}", "math/x, numbers"),
+        ("math: &a [*a]", "cannot be used"),
+        ("math: []", "no knowledge points"),
+        ("math: {x: {ask: '{c}?'}}", "gives no range for c"),
+        ("math: {x: {aks: a, numbers: {a: [1, 2]}}}", "math/x, ask"),
+        ("", "no knowledge points"),
+    ],
+)
+def test_a_bad_tree_is_refused_with_its_place(tmp_path, tree, message):
+    (file := tmp_path / "tree.yaml").write_text(tree)
+    with pytest.raises(BadInput, match=message):
+        instructions_of(str(file), 2, 0)
+
+
+@pytest.fixture
+def endpoint(tmp_path):
+    asked = []
+
+    class Generator(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            """Quiet."""
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            asked.append((self.path, self.headers["Authorization"]))
+            text = body["messages"][0]["content"]
+            if text.endswith("=?"):
+                a, b = map(int, text[:-2].split("+"))
+                reply = f"把两个数逐位相加，满十进一，最后得到的和是 {a + b + a % 2}。"
+            else:
+                code = "def (" if "broken" in text else f"open({str(tmp_path / 'ran')!r}, 'w')"
+                reply = f"```python\n{code}\n```\n" + " ".join(map(str, range(300)))
+            self.send_response(200 if body["model"] == "teacher" else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Generator) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1", asked
+        server.shutdown()
+
+
+def test_an_endpoints_answers_are_checked_labelled_kept_and_never_run(
+    endpoint, store, tmp_path, monkeypatch
+):
+    (url, asked), own = endpoint, "posttrain.synthesis"
+    (tree := tmp_path / "tree.yaml").write_text(TREE, "utf-8")
+    monkeypatch.setenv(KEY_VARIABLE, "sk-secret")
+
+    def run(generator):
+        spec = compose(
+            [
+                f"{own}.tree={tree}",
+                f"{own}.each=12",
+                f"{own}.endpoint={url}",
+                f"{own}.generator={generator}",
+            ]
+        )
+        return synthesise(
+            tmp_path, Workshop(spec.posttrain, spec.site(), tmp_path, 64, tmp_path / "out", print)
+        )
+
+    kept, findings = run("teacher")
+    sums = [one.text for one in instructions_of(str(tree), 12, 0) if one.answer]
+    right = [text for text in sums if int(text.split("+")[0]) % 2 == 0]
+    assert [one.prompt[0]["content"] for one in kept] == [
+        *right,
+        "Write a Python function that shows writing a file (files).",
+    ]
+    dropped = {"wrong_arithmetic": 12 - len(right), "duplicate": 11, "syntax_error": 12}
+    assert {
+        why: findings.metrics[f"posttrain/synthesis/dropped/{why}"] for why in dropped
+    } == dropped
+    assert not (tmp_path / "ran").exists()
+    assert run("teacher")[0] == kept
+    assert asked == [("/v1/chat/completions", "Bearer sk-secret")] * 36
+    folder = findings.files["posttrain/synthetic"]
+    rows = map(json.loads, (folder / "synthetic.jsonl").read_bytes().splitlines())
+    assert {(row["origin"], row["generator"]) for row in rows} == {("model-generated", "teacher")}
+
+    (corpus := tmp_path / "web.jsonl").write_text(
+        json.dumps({"text": "天地玄黄，宇宙洪荒。日月盈昃，辰宿列张。"})
+    )
+    data = compose([f"data.path={corpus}", f"data.extra=['{folder}']", "data.vocab=260"]).data
+    domains = prepare_data(data, store, tmp_path / "data").account.domains
+    assert {one.domain: one.docs_in for one in domains}["model_generated"] == len(kept)
+    with pytest.raises(BadInput, match="status 404"):
+        run("nobody")
