@@ -1,4 +1,5 @@
 import csv
+import math
 
 import pytest
 
@@ -7,6 +8,7 @@ from seatrial.core.results import Result
 from seatrial.core.updates import PointEnded
 from seatrial.report.figures import headline_figures
 from seatrial.stages.data.stage import prepare_data
+from seatrial.stages.pilot import stage
 from seatrial.stages.pilot.gate import objection
 from seatrial.stages.pilot.record import PilotRecord
 from seatrial.stages.pilot.spec import PilotSpec
@@ -94,11 +96,12 @@ def test_the_gate_objects_to_a_bad_miss_and_to_a_diverged_recipe(pilot):
     assert "diverged" in verdict(pilots.best.loss, 3e27)[0]
 
 
-def test_a_choice_that_does_worse_on_the_ladder_is_dropped(pilot):
-    # In six steps a high rate gets further than the usual one, and in the end it does not.
-    short = ["pilot.tokens=768", "pilot.lr_factors=[1,6]", "pilot.seeds=6", "train.global_batch=4"]
-    ladder = ["scaling.widths=[32]", "scaling.tokens=[20000]"]
-    pilots, _ = pilot("dropped", *PLAIN, *short, *ladder, law=Law("tied", 3, 0, 0, 1, 1, 0, 0))
+def test_a_choice_that_does_worse_on_the_ladder_is_dropped(pilot, monkeypatch):
+    monkeypatch.setattr(stage, "_best_rate", lambda rates, *_: rates[0])  # as if they had misled
+    given = [*PLAIN, "pilot.lr_factors=[1e-3,1]", "train.global_batch=4"]
+    ladder = ["scaling.widths=[32]", "scaling.tokens=[4000]"]
+    pilots, _ = pilot("dropped", *given, *ladder, law=Law("tied", 3, 0, 0, 1, 1, 0, 0))
     effects = effects_of(pilots)
-    assert (effects["lr_x6"].outcome, effects["final"].outcome) == ("better", "worse")
-    assert (pilots.lr, effects["lr_x6"].is_adopted) == (3e-3, False)
+    assert (effects["final"].outcome, effects["lr_x0.001"].is_adopted) == ("worse", False)
+    assert pilots.lr == 3e-3
+    assert pilots.best.loss < 0.95 * math.log(300)
