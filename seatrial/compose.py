@@ -209,6 +209,7 @@ def _split(override: str) -> tuple[str, str]:
         return key, value
     # `lr` is nearer to `train.lr` than any spelling distance would say.
     endings = [name for name in known if name.endswith(f".{key.lower()}")]
+    endings = [name for name in endings if name.count(".") == 1] or endings
     siblings = [name for name in known if name.startswith(f"{key.partition('.')[0]}.")]
     hint = suggest(key, known)
     if endings and key.lower() not in known:

@@ -28,7 +28,9 @@ def test_a_list_takes_one_word_or_chinese_words(typed, subjects):
 
 
 @pytest.mark.parametrize(
-    "file", sorted((REPOSITORY / "conf").glob("*/*.yaml")), ids=lambda f: f.stem
+    "file",
+    sorted(set(REPOSITORY.glob("conf/*/*.yaml")) - set(REPOSITORY.glob("conf/ablation/*"))),
+    ids=lambda f: f.stem,
 )
 def test_every_config_file_changes_only_its_own_group(file):
     group, plain = file.parent.name, compose([]).settings

@@ -76,7 +76,7 @@ def open_weights(folder: Path, shape: Shape) -> Iterator[Callable[[str, Sequence
             ]
         except SafetensorError as error:
             raise BadInput(
-                f"The weights in {folder} are damaged: {error}. Fetch them again."
+                f"The weights in {folder} cannot be loaded: {error}. Fetch them again."
             ) from None
         holder = {key: file for file in files for key in file.keys()}  # noqa: SIM118
 
