@@ -109,6 +109,7 @@ def _publish(
     result = Result(
         status="failed" if error else "ok",
         error=error,
+        stopped_in=request.command if error else None,
         command=shlex.join(["seatrial", request.command, *map(redact, request.overrides)]),
         environment={"device": device, **findings.environment},
         metrics=findings.metrics,

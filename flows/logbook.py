@@ -58,6 +58,7 @@ class Logbook:
     def stage(self, name: Stage) -> Iterator[Path]:
         """Gives the stage's folder. Meanwhile, updates and findings belong to its MLflow run."""
         self._path = (name,)
+        self._mark_running(name)
         self._tracker.start(self._path)
         self._tracker.describe(
             self._path, self._settings(_SECTIONS_OF.get(name, (f"{name}.",))), {}
@@ -65,9 +66,16 @@ class Logbook:
         with self._turn(name), self._display.stage(name):
             began = time.perf_counter()
             yield self.request.out / name
-        self.record(Findings(measured={f"{name}/stage_seconds": time.perf_counter() - began}))
+        seconds = time.perf_counter() - began
+        self._mark_running(None)
+        self.record(Findings(measured={f"{name}/stage_seconds": seconds}))
         self._tracker.end(self._path, "ok")
         self._path = ()
+
+    def _mark_running(self, stage: Stage | None) -> None:
+        """Written ahead, since a kill leaves no chance to."""
+        self._result = self._result.model_copy(update={"stopped_in": stage})
+        self._result.write(self.request.out)
 
     def _turn(self, name: Stage) -> AbstractContextManager[None]:
         if not self.spec.cluster.is_this_machine and name != "data":

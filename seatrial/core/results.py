@@ -66,6 +66,8 @@ class Result(Record):
     format: Literal[1] = 1
     status: Status
     error: str | None = None
+    stopped_in: str | None = None
+    """The stage that was running when it failed, diverged, or was interrupted or killed."""
     command: str = ""
     environment: dict[str, str] = {}
     choices: dict[str, Choice] = {}
