@@ -31,7 +31,7 @@ from seatrial.stages.trial.spec import Request, TrialSpec
 MAX_JOBS = 1000
 _DEFAULTS = TrialSpec()
 _CONF = Path(str(resources.files("seatrial.conf")))
-_GROUPS = {
+GROUPS = {
     folder.name: options
     for folder in _CONF.iterdir()
     if (options := [file.stem for file in folder.glob("*.yaml")]) and folder.name != "ablation"
@@ -204,7 +204,7 @@ def _split(override: str) -> tuple[str, str]:
     key = key.lstrip("+")
     if not equals:
         raise BadInput(f"{override} is not an override. Write KEY=VALUE, as in train.lr=3e-3.")
-    known = [*_GROUPS, *_DEFAULTS.settings]
+    known = [*GROUPS, *_DEFAULTS.settings]
     if key in known or (key in TrialSpec.model_fields and value.startswith("{")):
         return key, value
     # `lr` is nearer to `train.lr` than any spelling distance would say.
@@ -215,7 +215,7 @@ def _split(override: str) -> tuple[str, str]:
     if endings and key.lower() not in known:
         hint = f"Did you mean {' or '.join(endings)}?"
     if hint.startswith("Choose") or key in TrialSpec.model_fields:
-        hint = f"Choose from: {', '.join(siblings or sorted({*_GROUPS, *TrialSpec.model_fields}))}."
+        hint = f"Choose from: {', '.join(siblings or sorted({*GROUPS, *TrialSpec.model_fields}))}."
     raise BadInput(f"{key} is not a config key. {hint}")
 
 
@@ -256,10 +256,10 @@ def _for_hydra(override: str) -> str:
         if not value:
             raise BadInput(f"{key} is empty. Give it a value, or leave it out.")
         return f"{key}={_quoted(value)}"
-    if key in _GROUPS and value not in _GROUPS[key]:
+    if key in GROUPS and value not in GROUPS[key]:
         if key == "backend":  # one from another package has no file here
             return f"backend.name={_quoted(value)}"
-        raise BadInput(f"{key}={value} is not known. {suggest(value, _GROUPS[key])}")
+        raise BadInput(f"{key}={value} is not known. {suggest(value, GROUPS[key])}")
     return f"{key}={_quote_wide_words(value)}"
 
 

@@ -1,0 +1,126 @@
+"""seatrial from Python. Overrides are strings, as on the command line.
+
+Each command runs in a child process. Prefect reads its settings once a process, and a trial takes
+over signals, standard error and the environment: none of that may reach the caller.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from seatrial.cli.grammar import TRIAL_COMMANDS
+from seatrial.core.errors import BadInput, RunFailed, suggest
+from seatrial.core.lifeline import stop_tethered, tethered
+from seatrial.core.results import Result
+from seatrial.core.spec import users_path
+from seatrial.stages.verdict.record import Verdict
+
+_ERROR_MARK = "seatrial: "
+
+
+class Run(NamedTuple):
+    folder: Path
+    result: Result
+
+
+Folder = str | os.PathLike[str] | Run
+
+
+def run(*overrides: str, command: str = "run") -> Run:
+    """A whole trial, or with `command`, one of its stages. Raises `RunFailed` if it fails."""
+    if command not in TRIAL_COMMANDS:
+        raise BadInput(f"command={command} is no stage. {suggest(command, TRIAL_COMMANDS)}")
+    done = load(json.loads(_call(command, *_checked(overrides), "--json"))["out"])
+    if done.result.status != "ok":  # it had ended so before, and was only shown
+        raise RunFailed(f"The run in {done.folder} is {done.result.status}: {done.result.error}")
+    return done
+
+
+def plan(*overrides: str) -> Run:
+    """Predicts speed, memory and cost, and trains nothing. Raises `RunFailed` if nothing fits."""
+    return run(*overrides, command="plan")
+
+
+def compare(baseline: Folder, candidate: Folder, *overrides: str) -> Verdict:
+    """Each side may also be an MLflow run id. A verdict that fails is returned, not raised."""
+    sides = (_side(baseline), _side(candidate))
+    return Verdict.model_validate_json(_call("compare", *sides, *_checked(overrides), "--json"))
+
+
+def load(folder: Folder) -> Run:
+    """Reads a run's folder, however the run ended."""
+    return Run(path := _path(folder), Result.read(path))
+
+
+def redraw(folder: Folder) -> Path:
+    """Draws a run's or a verdict's page again, and returns its file."""
+    from seatrial.report.summary import REPORT_FILE
+
+    _call("report", str(path := _path(folder)))
+    return path / REPORT_FILE
+
+
+def _path(folder: Folder) -> Path:
+    return folder.folder if isinstance(folder, Run) else users_path(os.fspath(folder))
+
+
+def _side(side: Folder) -> str:
+    """Text may be an id or a list, so it stays as typed unless it would be read as no run."""
+    if isinstance(side, str) and "=" not in side and not side.startswith("-"):
+        return side
+    return str(_path(side))
+
+
+def _checked(overrides: Iterable[str]) -> Iterable[str]:
+    for one in overrides:
+        if not isinstance(one, str) or "=" not in one or one.startswith("-") or "\0" in one:
+            raise BadInput(f"{one!r} is not an override. Give strings such as 'train.lr=3e-3'.")
+    return overrides
+
+
+def _call(*words: str) -> str:
+    """Returns the command's output, and raises its error. An interruption lets it save first."""
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
+        child = subprocess.Popen(
+            tethered("seatrial", *words),
+            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert child.stderr
+        try:
+            error = _show_progress(child.stderr)
+            child.wait()
+        except BaseException:
+            child.terminate()
+            _show_progress(child.stderr)
+            raise
+        finally:
+            stop_tethered([child], grace_seconds=0, ask=False)
+            child.stderr.close()
+        output.seek(0)
+        printed = output.read()
+    if child.returncode == BadInput.exit_status:
+        raise BadInput(error)
+    # With no error and something printed, 1 and 3 are a verdict's answer.
+    if child.returncode and (error or not printed):
+        raise RunFailed(error or f"`seatrial {words[0]}` ended with status {child.returncode}.")
+    return printed
+
+
+def _show_progress(lines: Iterable[bytes]) -> str:
+    """Returns the error's message, which is not shown. `sys.stderr` may be a notebook's."""
+    error = ""
+    for line in (one.decode(errors="replace") for one in lines):
+        if error or line.startswith(_ERROR_MARK):
+            error += line
+        else:
+            print(line, end="", file=sys.stderr, flush=True)
+    return error.removeprefix(_ERROR_MARK).strip()

@@ -1,0 +1,175 @@
+"""What each command does. Imports are late, so that help and refusals answer at once."""
+
+import argparse
+import io
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING
+
+from seatrial.cli.grammar import TRIAL_COMMANDS
+from seatrial.core.errors import BadInput
+
+if TYPE_CHECKING:
+    from seatrial.stages.trial.spec import Request
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    """Returns the exit status."""
+    handlers = dict.fromkeys(TRIAL_COMMANDS, _trial) | {
+        "report": _report,
+        "compare": _compare,
+        "rank": _rank,
+        "classifier": _classifier,
+        "serve": _serve,
+        "ui": _ui,
+        "model": _model,
+        "config": _config,
+        "completion": _completion,
+        "version": _version,
+    }
+    return handlers[arguments.command](arguments)
+
+
+def _trial(arguments: argparse.Namespace) -> int:
+    from seatrial.compose import requests_for
+    from seatrial.core.lifeline import REQUEST_VARIABLE
+    from seatrial.core.results import RESULT_FILE, Result
+    from seatrial.stages.trial.spec import Request
+
+    if request := os.environ.pop(REQUEST_VARIABLE, None):
+        from seatrial.flows.session import run_one
+
+        return run_one(Request.model_validate_json(request))
+    requests = requests_for(arguments.command, arguments.overrides, multirun=arguments.multirun)
+    with redirect_stdout(io.StringIO() if arguments.json else sys.stdout):
+        status = _carry_out(arguments.command, requests)
+    for out in (one.out for one in requests if arguments.json):
+        if (out / RESULT_FILE).exists():
+            print(json.dumps({"out": str(out), **json.loads(Result.read(out).model_dump_json())}))
+    return status
+
+
+def _carry_out(command: str, requests: Sequence["Request"]) -> int:
+    """Plans, and fits of a table, need no server."""
+    if command == "plan":
+        from seatrial.flows.dry_run import run_plan
+
+        return max(map(run_plan, requests))
+    if command == "scaling" and all(one.spec.scaling.table for one in requests):
+        from seatrial.flows.dry_run import run_fit
+
+        return max(map(run_fit, requests))
+    from seatrial.flows.session import run_requests
+
+    return run_requests(requests)
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from seatrial.compose import compose
+    from seatrial.flows.comparison import compare
+
+    names, overrides = _runs_and_overrides(arguments.words)
+    return compare(names, compose(overrides), arguments.json)
+
+
+def _rank(arguments: argparse.Namespace) -> int:
+    from seatrial.compose import compose
+    from seatrial.flows.comparison import find_runs, rank
+
+    names, overrides = _runs_and_overrides(arguments.words)
+    spec = compose(overrides)
+    if not names:
+        raise BadInput("Give the runs to rank: seatrial rank RUN RUN...")
+    runs = (run for name in names for run in find_runs(name, spec.home))
+    rank({os.path.relpath(run.folder): run for run in runs}, spec.compare)
+    return 0
+
+
+def _runs_and_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A folder's name may hold an equals sign too."""
+    overrides = [word for word in words if "=" in word and not os.path.lexists(word)]
+    return [word for word in words if word not in overrides], overrides
+
+
+def _classifier(arguments: argparse.Namespace) -> int:
+    from seatrial.core.spec import users_path
+    from seatrial.stages.data.teaching import teach
+
+    taught = teach(users_path(arguments.examples), out := users_path(arguments.out), arguments.drop)
+    print(
+        f"Of {taught.held_out} held-out examples, it dropped {taught.bad_dropped:.1%} of the bad "
+        f"and {taught.good_dropped:.1%} of the good. It was then trained on all {taught.examples}."
+        f"\nUse it with data.classifier={out}"
+    )
+    return 0
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from seatrial.flows.serve import serve_schedules
+
+    serve_schedules(arguments.overrides)
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from seatrial.core.results import Result
+    from seatrial.core.spec import users_path
+    from seatrial.report.page import write_page
+    from seatrial.report.summary import print_summary
+    from seatrial.report.verdict import print_verdict, write_verdict_page
+    from seatrial.stages.verdict.record import VERDICT_FILE, Verdict
+
+    folder = users_path(arguments.folder)
+    if (folder / VERDICT_FILE).exists():
+        write_verdict_page(verdict := Verdict.read(folder), folder)
+        print_verdict(verdict, folder)
+    else:
+        write_page(result := Result.read(folder), folder)
+        print_summary(result, folder)
+    return 0
+
+
+def _ui(arguments: argparse.Namespace) -> int:
+    from seatrial.compose import compose
+    from seatrial.flows.ui import serve_ui
+
+    serve_ui(compose(arguments.overrides))
+    return 0
+
+
+def _config(arguments: argparse.Namespace) -> int:
+    from seatrial.compose import requests_for
+    from seatrial.stages.trial.reuse import with_recipe
+
+    (request,) = requests_for("run", arguments.overrides)
+    typed_out = request.out if request.user_set("out") else None
+    print(with_recipe(request).with_spec(out=typed_out).spec.to_yaml(), end="")
+    return 0
+
+
+def _model(arguments: argparse.Namespace) -> int:
+    from seatrial.compose import compose
+    from seatrial.report.shapes import print_shape
+    from seatrial.stages.trial.preflight import possible_shapes
+
+    spec = compose(arguments.overrides)
+    for shape in possible_shapes(spec):
+        print_shape(shape, spec.parallel, spec.train.seq_len)
+    return 0
+
+
+def _completion(arguments: argparse.Namespace) -> int:
+    from seatrial.cli.completion import completion_script
+
+    print(completion_script(arguments.shell))
+    return 0
+
+
+def _version(_: argparse.Namespace) -> int:
+    from importlib.metadata import version
+
+    print(f"seatrial {version('seatrial')}")
+    return 0

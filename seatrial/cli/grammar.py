@@ -1,0 +1,98 @@
+"""The commands' names, arguments and help."""
+
+import argparse
+from collections.abc import Sequence
+
+SHELLS = ("bash", "zsh", "fish")
+TRIAL_COMMANDS = {
+    "run": "the whole trial: doctor, data, scaling, pilot, plan, train, eval and the report",
+    "doctor": "check the installation, and measure the devices and their links",
+    "data": "clean, deduplicate and tokenise a corpus",
+    "scaling": "fit a scaling law to a ladder of small models, or to your own table",
+    "pilot": "choose the rate, batch and data mix with short runs, and run ablations",
+    "plan": "predict memory, speed and cost, and find the best layout; it trains nothing",
+    "train": "train one model and export it",
+    "posttrain": "synthesis, SFT, a reward model and DPO, on your model or as a small demo",
+    "drill": "train under injected faults, and measure what they cost",
+    "speedup": "measure strong and weak scaling over numbers of devices",
+    "eval": "score a model on C-Eval, CMMLU, MMLU or your own exam",
+}
+_EXAMPLES = """\
+examples:
+  seatrial run                                    the demo, a few minutes on two cores
+  seatrial run preset=small data.path=CORPUS eval.path=CEVAL
+  seatrial run -m train.lr=1e-3,3e-3              two runs, side by side in MLflow
+  seatrial run -m backend=cpu,ascend_sim          two backends, and a verdict
+  seatrial compare BASELINE_DIR CANDIDATE_DIR     does this cluster train as well as that one?
+  seatrial plan model=telechat2_115b device=h100 plan.devices=1024
+  seatrial scaling scaling.table=runs.csv         fit a law to your own runs
+  seatrial train parallel.dp=2 out=my-run         the same command resumes it
+  seatrial config preset=small                    every key and its value
+
+exit status: 0 success, 1 the run or the verdict failed, 2 bad input, 3 inconclusive,
+             130 or 143 interrupted"""
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, _ = build_parsers()
+    # argparse cannot take positionals on both sides of an option, so these are moved to the end.
+    arguments = parser.parse_args(
+        sorted(argv, key=lambda word: word in ("-m", "--multirun", "--json"))
+    )
+    if arguments.version:
+        arguments.command = "version"
+    elif arguments.command is None:
+        parser.error("give a command; `seatrial run` runs the demo")
+    return arguments
+
+
+def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The program's, and each command's by its name."""
+    parser = argparse.ArgumentParser(
+        prog="seatrial",
+        description="The sea trial for an LLM training cluster.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    for name, summary in TRIAL_COMMANDS.items():
+        trial = _with_overrides(add(name, summary))
+        trial.add_argument(
+            "-m", "--multirun", action="store_true", help="run every combination of KEY=A,B"
+        )
+        trial.add_argument("--json", action="store_true", help="print each result as a JSON line")
+    add("report", "redraw a run's page and summary").add_argument("folder", metavar="DIR")
+    compare = _with_runs(add("compare", "judge candidates against the first run, the baseline"))
+    compare.add_argument("--json", action="store_true", help="print each verdict as a JSON line")
+    _with_runs(add("rank", "put any number of runs in order"))
+    teach = add("classifier", "train a spam or quality classifier for data.classifier")
+    teach.add_argument("examples", metavar="EXAMPLES", help="a table with `text` and `label`")
+    teach.add_argument("out", metavar="OUT", help="the file to write, such as spam.safetensors")
+    teach.add_argument(
+        "--drop", action="append", default=[], metavar="LABEL", help="a label of bad texts"
+    )
+    _with_overrides(add("serve", "serve the nightly trial and the weekly sweep through Prefect"))
+    _with_overrides(add("ui", "open the runs in MLflow"))
+    _with_overrides(add("model", "count a model's parameters and FLOPs, without allocating it"))
+    _with_overrides(add("config", "show the config that the overrides give"))
+    add("completion", "print a shell's completion script").add_argument("shell", choices=SHELLS)
+    return parser, dict(commands.choices)
+
+
+def _with_overrides(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    command.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="`seatrial config` lists the keys"
+    )
+    return command
+
+
+def _with_runs(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    command.add_argument(
+        "words", nargs="+", metavar="RUN", help="folders or MLflow ids, then any KEY=VALUE"
+    )
+    return command
