@@ -19,7 +19,7 @@ from seatrial.core.text import DAMAGE, NotText, read_text
 MAX_TABLE_MIB = 256
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
 SEPARATORS = ",;\t|"
-_HEADER_WITHIN_ROWS = 20
+_HEADER_WITHIN_ROWS, _HEADER_WITHIN_CHARS = 20, 2**14
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -58,12 +58,19 @@ def read_table(
         found = parquet_records(path) if suffix == ".parquet" else json_records(path, text)
         return [_row_of(where, record, names_of) for where, record in found]
 
+    wanted = {*map(column_name, required)}
+
+    def header_line(separator: str) -> str:
+        for line in text[:_HEADER_WITHIN_CHARS].splitlines():
+            if wanted <= set(names_of(cell.strip(' "') for cell in line.split(separator))):
+                return line
+        return ""
+
     def readings() -> Iterator[Iterator[tuple[int, list[str]]]]:
         if suffix == ".xlsx":
             return iter([workbook_rows(path)])
-        return (_records(path, text, s, _is_spaced(text, s, required[-1])) for s in SEPARATORS)
+        return (_records(path, text, s, is_spaced(header_line(s), s)) for s in SEPARATORS)
 
-    wanted = {*map(column_name, required)}
     for records in readings():
         with suppress(StopIteration, BadInput):
             first = islice(records, _HEADER_WITHIN_ROWS)
@@ -79,6 +86,12 @@ def read_table(
 
 def column_name(typed: str) -> str:
     return unicodedata.normalize("NFKC", typed).strip().lower()
+
+
+def is_spaced(header: str, separator: str) -> bool:
+    """If a header has a space after its separators, that space is no part of any cell."""
+    names = re.sub('"[^"]*"', "name", header).split(separator)
+    return any(name.startswith(" ") and name.strip() for name in names[1:])
 
 
 def as_typed(value: object) -> str:
@@ -134,13 +147,6 @@ def _row_of(where: str, record: object, names_of: Callable[[Iterable[str]], list
     nested = {name: value for name, value in fields.items() if isinstance(value, list | dict)}
     cells = {name: as_typed(value) for name, value in fields.items() if name not in nested}
     return Row(where, cells, nested)
-
-
-def _is_spaced(text: str, separator: str, column: str) -> bool:
-    """If the header has a space after its separators, that space is no part of any cell."""
-    pattern = rf'{re.escape(separator)}( *)"?{re.escape(column)}"? *({re.escape(separator)}|\r|$)'
-    header = re.search(pattern, text, re.IGNORECASE | re.MULTILINE)
-    return bool(header and header[1])
 
 
 def _records(

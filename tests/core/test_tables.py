@@ -32,6 +32,13 @@ def test_a_file_as_people_save_it_gives_the_clean_cells(tmp_path, content):
     assert cells_of(tmp_path, content) == EXPECTED
 
 
+@pytest.mark.parametrize("header", ["question, A", '"问题", "A"', "问题, 甲"])
+def test_a_space_after_each_separator_goes_whichever_column_is_required(tmp_path, header):
+    (file := tmp_path / "t.csv").write_text(f'{header}\nq, "x, y"\n', "utf-8")
+    (row,) = read_table(file, ["question"], {"问题": "question", "甲": "a"})
+    assert row.cells == {"question": "q", "a": "x, y"}
+
+
 def test_a_space_that_only_a_cell_has_is_kept(tmp_path):
     assert cells_of(tmp_path, "question,A\nq, x\n") == [{"question": "q", "a": " x"}]
 

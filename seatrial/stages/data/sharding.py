@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from seatrial.stages.data.documents import CorpusFile, Span
 from seatrial.stages.data.limits import document_bytes
+from seatrial.stages.data.readers.json_lines import is_indented
 from seatrial.stages.data.streams import Opener
 
 SHARD_BYTES = 2**22
@@ -43,7 +44,8 @@ def _parts(file: CorpusFile, size: int) -> list[CorpusFile]:
 
 
 def _line_spans(file: CorpusFile, opener: Opener, size: int) -> Iterator[Span]:
-    if (encoding := opener.encoding(file)).replace("_", "-").startswith(("utf-16", "utf-32")):
+    encoding = opener.encoding(file)
+    if encoding.replace("_", "-").startswith(("utf-16", "utf-32")) or is_indented(file, opener):
         return
     start, line = 0, 1
     with opener.binary(file) as opened:

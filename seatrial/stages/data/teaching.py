@@ -37,7 +37,7 @@ def teach(examples: Path, out: Path, bad_labels: Sequence[str] = ()) -> Taught:
         raise BadInput(f"{out} exists, and is no classifier. Give a new NAME.safetensors.")
     labels = _read(examples)
     names = Counter(labels.values())
-    bad = set(map(column_name, bad_labels)) or names.keys() & set(_BAD_LABELS)
+    bad = set(map(_label, bad_labels)) or names.keys() & set(_BAD_LABELS)
     if not bad or bad - names.keys():
         listed = ", ".join(name for name, _ in names.most_common(20))
         raise BadInput(f"{examples} has the labels {listed}. Say which to drop, with --drop LABEL.")
@@ -58,11 +58,16 @@ def _read(path: Path) -> dict[str, str]:
     """Each text once, so that none is both trained on and held out."""
     labels = {}
     for row in read_table(path, ["text", "label"], _OTHER_NAMES):
-        text, label = normalise(row.cells.get("text", "")), column_name(row.cells.get("label", ""))
+        text, label = normalise(row.cells.get("text", "")), _label(row.cells.get("label", ""))
         if not (text and label):
             raise BadInput(f"{row.where} needs a `text` and a `label`. Fill them in.")
         labels[text] = label
     return labels
+
+
+def _label(typed: str) -> str:
+    """Any label that is not known as bad is kept, so `spam.` must be `spam`."""
+    return column_name(typed).rstrip(".。")
 
 
 def _fit(good: list[str], bad: list[str]) -> NDArray[np.float32]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from seatrial.core.errors import BadInput
 from seatrial.core.prompts import Message
-from seatrial.core.tables import Row, as_typed, read_table
+from seatrial.core.tables import Row, as_typed, column_name, read_table
 
 _Read = TypeVar("_Read")
 
@@ -125,7 +125,7 @@ def _turns(given: Any, role: str) -> Iterator[Message]:
         named = {"role": role, "content": turn}
         if isinstance(turn, dict):
             named = {key.lower(): value for key, value in turn.items()}
-        speaker = str(named.get("role", named.get("from", role))).lower()
+        speaker = column_name(str(named.get("role", named.get("from", role))))
         text = named.get("content", named.get("value"))
         if speaker not in _ROLES:
             raise ValueError(f"has a turn of {speaker!r}. Keep only system, user and assistant")

@@ -5,12 +5,14 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from seatrial.core.errors import BadInput
-from seatrial.core.tables import Row
+from seatrial.core.numbers import parse_number
+from seatrial.core.tables import Row, column_name
 from seatrial.stages.posttrain.conversations import Conversation, answered, field, read_rows
 
 # A long list has quadratically many pairs, which would drown the other prompts.
@@ -99,9 +101,9 @@ def _rated(row: Row) -> list[Rated]:
 
 
 def _quality(typed: str) -> float:
-    try:
-        if math.isfinite(value := float(_QUALITIES.get(typed.strip().lower(), typed))):
+    label = column_name(typed)
+    with suppress(ValueError, BadInput):
+        number = parse_number(label, "label", None) if "," in label else label
+        if math.isfinite(value := float(_QUALITIES.get(label, number))):
             return value
-    except ValueError:
-        pass
     raise ValueError(f"has the label {typed!r}. Give a number, or good, medium or bad")

@@ -154,11 +154,11 @@ def test_one_command_trains_a_classifier_that_drops_what_it_was_shown(tmp_path, 
     def spam(seed):
         return "".join(f"{prose(seed + n, 12)}速来发财" for n in range(3))
 
-    rows = "".join(f"{prose(n, 50)};1\n{spam(n)};0\n" for n in range(30))
+    rows = "".join(f"{prose(n, 50)};1\n{spam(n)};0{'.' * (n % 2)}\n" for n in range(30))
     write_files(tmp_path, {"x.csv": f"内容;Label\n{rows}".encode("gbk")})
     command = ["classifier", str(tmp_path / "x.csv"), str(file := tmp_path / "spam.safetensors")]
     assert main(command) == 2
-    assert "has the labels 1, 0" in capsys.readouterr().err
+    assert "has the labels 1, 0. Say" in capsys.readouterr().err
     assert main([*command, "--drop", "0"]) == 0
     assert "100.0% of the bad and 0.0% of the good" in capsys.readouterr().out
     assert cleaned(spam(99), classifier=file).startswith("classifier")

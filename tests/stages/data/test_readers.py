@@ -82,6 +82,9 @@ FORMS = {
     "titled.CSV": table([["语料"], [], *ROWS[:3], ["", "", ""], *ROWS[3:]], ";").encode("gbk"),
     "x.tsv": table(ROWS, "\t").encode("utf-16"),
     "column.csv": table([row[2:] for row in ROWS]).encode("utf-8-sig"),
+    "spaced.csv": "id, text\n" + "".join(f"7, {table([[text]])}" for text in TEXTS),
+    "array.jsonl": json.dumps(RECORDS, indent=1),
+    "indented.jsonl": "\n".join(json.dumps(one, indent=1) for one in RECORDS),
     "x.parquet": parquet(RECORDS),
     "x.parquet.gz": gzip.compress(parquet(RECORDS)),
     "x.jsonl.gz": gzip.compress(LINES.decode().encode("gbk")),
@@ -113,6 +116,13 @@ def test_a_large_file_is_shared_out_and_keeps_its_numbering(tmp_path, monkeypatc
     shards = sharding.shards_of(files)
     assert len(shards) > 2
     assert [doc for one in shards for doc in read_documents(one, {})] == documents(tmp_path)
+
+
+def test_indented_json_is_not_shared_out_by_its_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(sharding, "SHARD_BYTES", 300)
+    monkeypatch.setattr(sharding, "_BYTES_A_READ", 1)
+    files = find_corpus(write_files(tmp_path, {"x.jsonl": FORMS["array.jsonl"]})).files
+    assert sharding.shards_of(files) == [files]
 
 
 def test_a_zip_or_a_url_is_read_as_its_folder_is(tmp_path):
@@ -207,6 +217,7 @@ def test_the_real_json_is_read_with_no_field_given():
         ("x.json", '[{"text": "甲"}, {"text": "乙', ["甲", "unreadable"]),
         ("x.json", '{"data": [{"text": null}, {"text": "乙"}]}', ["unreadable", "乙"]),
         ("x.json", '{"text": "甲"}\n{"te\n{"text": "乙"}', ["甲", "unreadable", "乙"]),
+        ("x.jsonl", '{\n{"text": "乙"}', ["unreadable", "乙"]),
         ("x.csv", '"id" ,"text"\n1,甲\n2,"乙\n3,丙', ["甲", "unreadable", "丙"]),
         ("x.tsv", 'id\ttext\n1\t"你好"他说', ['"你好"他说']),
         ("x.csv", "第一篇。\n第二篇。", ["unreadable"]),
@@ -217,7 +228,7 @@ def test_the_real_json_is_read_with_no_field_given():
             ["대한"],
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_broken_record_is_counted_and_costs_no_other(tmp_path, name, content, expected):
     assert texts(write_files(tmp_path, {name: content})) == expected

@@ -43,7 +43,7 @@ def file(tmp_path):
         }
         | {"answer": "short", "response": "1.5"},
         {"system": "简答", "conversations": [*SHAREGPT, {"from": "gpt", "value": "1.5"}]},
-        {"Messages": [*TURNS, turn("Assistant", "1.5"), turn("user", "never answered")]},
+        {"Messages": [*TURNS, turn(" Ａssistant", "1.5"), turn("user", "never answered")]},
         {"prompt": TURNS, "completion": [turn("assistant", "1.5")]},
     ],
 )
@@ -67,6 +67,7 @@ def test_a_spreadsheet_of_questions_is_read(tmp_path):
         [ALPACA | {"responses": [{"content": "坏", "score": 1}, {"content": "好", "score": 5}]}],
         [ALPACA | {"responses": ["坏", "好"], "scores": "[1, 5]"}],
         [ALPACA | {"responses": ["坏", "好"], "scores": [1, 5]}],
+        [ALPACA | {"output": "坏", "label": "4,25"}, ALPACA | {"output": "好", "label": "４．５"}],
         [ALPACA | {"output": "坏", "label": "low"}, ALPACA | {"output": "好", "label": True}],
         [
             {
@@ -100,6 +101,7 @@ def test_labels_without_a_rival_meet_another_prompts(file):
         (read_instructions, ALPACA | {"history": ["a"], "output": "b"}, "has a history"),
         (read_preferences, ALPACA | {"output": "a"}, "states no preference"),
         (read_preferences, ALPACA | {"output": "a", "label": "meh"}, "the label 'meh'"),
+        (read_preferences, ALPACA | {"output": "a", "label": "1,234"}, "the label '1,234'"),
         (read_preferences, ALPACA | {"output": ["a", "a"]}, "prefers no reply"),
     ],
 )

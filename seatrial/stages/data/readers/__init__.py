@@ -9,6 +9,7 @@ from seatrial.core.errors import BadInput, RunFailed
 from seatrial.stages.data.documents import CorpusFile, Document
 from seatrial.stages.data.limits import Unreadable
 from seatrial.stages.data.readers.fields import documents_of
+from seatrial.stages.data.readers.json_lines import is_indented
 from seatrial.stages.data.streams import Opener
 
 
@@ -33,7 +34,8 @@ def read_documents(files: Iterable[CorpusFile], text_keys: Mapping[str, str]) ->
 def _read(file: CorpusFile, opener: Opener, text_key: str | None) -> Iterator[Document]:
     if file.kind is None:
         raise Unreadable("it is a zip within a zip" if file.member else "it is not a whole zip")
-    reader = importlib.import_module(f"{__name__}.{file.kind}")
+    is_misnamed = file.kind == "json_lines" and not file.span and is_indented(file, opener)
+    reader = importlib.import_module(f"{__name__}.{'json' if is_misnamed else file.kind}")
     if hasattr(reader, "records"):
         return documents_of(file, lambda part: reader.records(part, opener), text_key)
     return reader.documents(file, opener)

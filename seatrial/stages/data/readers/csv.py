@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from seatrial.core.numbers import is_number
-from seatrial.core.tables import SEPARATORS
+from seatrial.core.tables import SEPARATORS, is_spaced
 from seatrial.stages.data.documents import CorpusFile
 from seatrial.stages.data.limits import Unreadable, check_document_size, document_bytes
 from seatrial.stages.data.readers.fields import is_usual_name
@@ -23,7 +23,8 @@ _NAME = re.compile("[^。！？，]{1,40}")
 def records(file: CorpusFile, opener: Opener) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), document_bytes()))
     with opener.text(file, newline="", is_sample=True) as opened:
-        separator, header, line = _form_of(opened.read(_SAMPLE_CHARS))
+        separator, header, line = _form_of(sample := opened.read(_SAMPLE_CHARS))
+    spaced = is_spaced(io.StringIO(sample, "").readlines()[line - 1], separator)
     names = [name.strip() or f"column {n}" for n, name in enumerate(header, 1)]
     with opener.text(file, newline="") as opened:
         again, taken = deque[str](), list[str]()
@@ -38,7 +39,10 @@ def records(file: CorpusFile, opener: Opener) -> Iterator[tuple[int, Any]]:
         while True:
             taken.clear()
             try:
-                cells = next(csv.reader(lines(), delimiter=separator, strict=True), [])
+                rows = csv.reader(
+                    lines(), delimiter=separator, strict=True, skipinitialspace=spaced
+                )
+                cells = next(rows, [])
             except csv.Error:  # the row is its first line, and the others are read again
                 again.extendleft(reversed(taken[1:]))
                 del taken[1:]
@@ -66,7 +70,8 @@ def _form_of(sample: str) -> tuple[str, list[str], int]:
     """The separator and header under which the most rows are whole, and the header's last line."""
     forms = []
     for separator in SEPARATORS:
-        rows, reader = [], csv.reader(io.StringIO(sample, ""), delimiter=separator)
+        rows = []
+        reader = csv.reader(io.StringIO(sample, ""), delimiter=separator, skipinitialspace=True)
         with suppress(csv.Error):
             for cells in islice(reader, _SAMPLE_ROWS):
                 rows += [(cells, reader.line_num)] * any(map(str.strip, cells))

@@ -1,4 +1,5 @@
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,8 @@ from seatrial.stages.data.limits import Unreadable, check_document_size, documen
 from seatrial.stages.data.streams import Opener
 
 _DECODER = json.JSONDecoder(strict=False)
+_INDENTED = re.compile(r'\s*(\[ *\n|\{ *\n\s*")')
+_OPENING_CHARS = 256
 
 
 def records(file: CorpusFile, opener: Opener) -> Iterator[tuple[int, Any]]:
@@ -19,3 +22,9 @@ def records(file: CorpusFile, opener: Opener) -> Iterator[tuple[int, Any]]:
                     yield number, _DECODER.decode(line)
                 except (ValueError, RecursionError):
                     yield number, Unreadable("the line is not valid JSON")
+
+
+def is_indented(file: CorpusFile, opener: Opener) -> bool:
+    """Whether it is JSON over many lines, whatever its name says."""
+    with opener.text(file, is_sample=True) as opened:
+        return bool(_INDENTED.match(opened.read(_OPENING_CHARS)))
