@@ -1,4 +1,4 @@
-"""What zip files leave unsaid."""
+"""The names of files in users' zips and folders."""
 
 import zipfile
 
@@ -15,3 +15,8 @@ def name_in_zip(entry: zipfile.ZipInfo) -> str:
         except UnicodeDecodeError:
             name = raw.decode("gb18030", "replace")
     return name.replace("\\", "/")
+
+
+def is_visible(name: str) -> bool:
+    """Neither hidden, nor what macOS or an open Office document leaves beside a file."""
+    return not name.startswith((".", "__MACOSX", "~$"))

@@ -35,8 +35,7 @@ def written_out(tokenizer: Any, fix: str, turns: Sequence[Message]) -> str:
     ]
     tries, is_open = [fenced], fenced[-1]["role"] != "assistant"
     if fenced[0]["role"] == "system":  # some templates have no such turn
-        header, first, *rest = fenced
-        tries.append([first | {"content": f"{header['content']}\n\n{first['content']}"}, *rest])
+        tries.append(without_system_turn(fenced))
     for tried in tries:
         try:
             return tokenizer.apply_chat_template(
@@ -45,3 +44,9 @@ def written_out(tokenizer: Any, fix: str, turns: Sequence[Message]) -> str:
         except Exception as error:  # whatever the template raises
             problem = error
     raise BadInput(f"The chat template fails: {problem}. {fix}")
+
+
+def without_system_turn(turns: Sequence[Message]) -> list[Message]:
+    """Its text opens the turn after it instead."""
+    header, first, *rest = turns
+    return [first | {"content": f"{header['content']}\n\n{first['content']}"}, *rest]

@@ -19,11 +19,8 @@ def language_of(text: str) -> str:
     prose = _NOT_PROSE.sub(" ", text[: 100 * _SAMPLE_CHARS])
     middle = max(_SAMPLE_CHARS, len(prose) // 2)
     sample = prose[:_SAMPLE_CHARS] + prose[middle : middle + _SAMPLE_CHARS]
-    han, kana, hangul = (
-        _HAN.findall(sample),
-        len(_KANA.findall(sample)),
-        len(_HANGUL.findall(sample)),
-    )
+    han = _HAN.findall(sample)
+    kana, hangul = len(_KANA.findall(sample)), len(_HANGUL.findall(sample))
     if _WORDS_A_HAN * (len(han) + kana + hangul) > len(_WORD.findall(sample)):
         if hangul > len(han) + kana:
             return "ko"

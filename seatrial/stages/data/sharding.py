@@ -37,9 +37,8 @@ def _parts(file: CorpusFile, size: int) -> list[CorpusFile]:
     if file.size > 2 * size and file.kind in splitters and not (file.compression or file.member):
         # A file that cannot be split is read whole, and its reader says what is wrong with it.
         with suppress(OSError, ValueError), closing(Opener()) as opener:
-            return [replace(file, span=s) for s in splitters[file.kind](file, opener, size)] or [
-                file
-            ]
+            spans = splitters[file.kind](file, opener, size)
+            return [replace(file, span=span) for span in spans] or [file]
     return [file]
 
 

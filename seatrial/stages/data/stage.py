@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from seatrial.core.errors import BadInput, suggest
-from seatrial.core.files import sha256_of, write_atomically
+from seatrial.core.files import sha256_of
 from seatrial.core.results import Findings
 from seatrial.core.store import Store, code_version, key_of
 from seatrial.core.tokens import TokenIndex
@@ -19,10 +19,10 @@ from seatrial.stages.data.cleaning import Rules
 from seatrial.stages.data.contamination import Probe
 from seatrial.stages.data.corpus import Corpus, corpus_hash, find_corpora
 from seatrial.stages.data.filters import load_filters
+from seatrial.stages.data.findings import announce, findings_of
 from seatrial.stages.data.language import known_languages
 from seatrial.stages.data.pool import open_pool
 from seatrial.stages.data.readers import read_documents
-from seatrial.stages.data.screening import refuse_unreadable
 from seatrial.stages.data.sharding import shards_of
 from seatrial.stages.data.spec import HOW_IT_RUNS, DataSpec
 from seatrial.stages.data.tokenizer import Vocabulary, load_tokenizer
@@ -168,51 +168,6 @@ def _build(
 
 def _prepared(spec: DataSpec, folder: Path, reused: bool, out: Path, sink: Sink) -> PreparedData:
     account, index = Account.read(folder), TokenIndex.read(folder / "tokens")
-    if account.first_unreadable:
-        if spec.strict:
-            raise refuse_unreadable(*account.first_unreadable.split(": ", 1))
-        count = account.dropped["unreadable"]
-        sink(Notice(f"{count} documents could not be read, such as {account.first_unreadable}."))
-    if found := len(account.questions_found):
-        why = (
-            "the demo's exam tests recall" if spec.source == "demo" else "data.decontaminate=false"
-        )
-        fate = "dropped" if account.dropped["contaminated"] else f"kept, since {why}"
-        sink(
-            Notice(
-                f"{found:,} of the exam's {account.exam_questions:,} questions are in "
-                f"{account.contaminated:,} documents, which were {fate}."
-            )
-        )
-    return PreparedData(
-        folder, index, account, _findings(spec, folder, index, account, reused, out)
-    )
-
-
-def _findings(
-    spec: DataSpec, folder: Path, index: TokenIndex, account: Account, reused: bool, out: Path
-) -> Findings:
-    write_atomically(out / ACCOUNT_FILE, account.model_dump_json(indent=1))
-    measured: dict[str, float] = {
-        "data/tokens": index.count("train") + index.count("val"),
-        "data/train_tokens": index.count("train"),
-        "data/val_tokens": index.count("val"),
-        "data/vocab": index.vocab,
-        "data/reused": int(reused),
-    }
-    files = {"data/account": out / ACCOUNT_FILE, "data/tokens": folder / "tokens"}
-    environment = {"corpus": spec.source, "data_hash": account.tokens_hash}
-    if account.tokenizer_hash:
-        measured["data/docs_in"] = sum(domain.docs_in for domain in account.domains)
-        measured["data/docs_kept"] = sum(domain.kept for domain in account.domains)
-        measured |= {f"data/dropped/{why}": count for why, count in account.dropped.items()}
-        measured |= {f"data/edits/{what}": count for what, count in account.edits.items()}
-        files |= {f"data/{name}": folder / name for name in ("clean", "dropped")}
-        # A copy, so that a run's folder can give another cluster its recipe.
-        files["data/tokenizer"] = out / "tokenizer"
-        shutil.copytree(folder / "tokenizer", out / "tokenizer", dirs_exist_ok=True)
-        environment["tokenizer_hash"] = account.tokenizer_hash
-    if account.exam_questions:
-        measured["data/exam_overlap"] = len(account.questions_found) / account.exam_questions
-        measured["data/contaminated_docs"] = account.contaminated
-    return Findings(measured=measured, files=files, environment=environment)
+    announce(account, spec, sink)
+    findings = findings_of(spec, folder, index, account, reused, out)
+    return PreparedData(folder, index, account, findings)

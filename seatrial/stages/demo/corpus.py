@@ -1,10 +1,10 @@
 """The demo's documents: one domain a topic, each in another file format, with planted faults."""
 
-import json
 import random
 from collections.abc import Callable
 from pathlib import Path
 
+from seatrial.core.json_lines import write_json_lines
 from seatrial.stages.demo.world import Fact, Topic
 
 DOCUMENTS_A_TOPIC = 400
@@ -62,8 +62,7 @@ def _markdown(folder: Path, documents: list[str]) -> None:
 
 
 def _json_lines(folder: Path, documents: list[str]) -> None:
-    lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents)
-    (folder / "notes.jsonl").write_text("".join(lines), "utf-8")
+    write_json_lines(folder / "notes.jsonl", ({"text": text} for text in documents))
 
 
 def _html(folder: Path, documents: list[str]) -> None:

@@ -1,9 +1,9 @@
 """The demo's post-training data: questions on its facts, with helpful and unhelpful replies."""
 
-import json
 import random
 from pathlib import Path
 
+from seatrial.core.json_lines import write_json_lines
 from seatrial.stages.demo.world import Fact, Topic
 
 
@@ -12,10 +12,8 @@ def write_dialogues(folder: Path, facts: dict[Topic, list[Fact]], draw: random.R
     for known in facts.values():
         for fact in known:
             question = f"{fact.thing}的{fact.attribute.name}是？"
-            reply, other = (
-                f"{fact.stem}{fact.value}。",
-                draw.choice([x for x in known if x != fact]),
-            )
+            reply = f"{fact.stem}{fact.value}。"
+            other = draw.choice([x for x in known if x != fact])
             poor = [
                 f"{other.stem}{other.value}。",
                 f"{fact.thing}，{fact.thing}，{fact.thing}。",
@@ -23,7 +21,5 @@ def write_dialogues(folder: Path, facts: dict[Topic, list[Fact]], draw: random.R
             ]
             instructions.append({"instruction": question, "output": reply})
             preferences.append({"prompt": question, "chosen": reply, "rejected": draw.choice(poor)})
-    folder.mkdir()
-    for name, rows in (("sft", instructions), ("preferences", preferences)):
-        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        (folder / f"{name}.jsonl").write_text("".join(lines), "utf-8")
+    write_json_lines(folder / "sft.jsonl", instructions)
+    write_json_lines(folder / "preferences.jsonl", preferences)

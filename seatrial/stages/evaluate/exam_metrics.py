@@ -73,10 +73,8 @@ def groups_of(subjects: Sequence[Subject], exam: str) -> dict[str, list[str]]:
 def _letters(predictions: Sequence[Prediction]) -> dict[str, float]:
     """The bias is the share of predictions that would have to move to match the key's letters."""
     count = len(predictions)
-    chosen, keyed = (
-        Counter(p.prediction for p in predictions),
-        Counter(p.answer for p in predictions),
-    )
+    chosen = Counter(p.prediction for p in predictions)
+    keyed = Counter(p.answer for p in predictions)
     expected = {x: CHANCE if None in keyed else keyed[x] / count for x in LETTERS}
     return {
         "eval/letter_mass": fmean(sum(map(math.exp, p.logprobs.values())) for p in predictions),

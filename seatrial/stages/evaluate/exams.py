@@ -1,9 +1,7 @@
 """Reads a multiple-choice exam: C-Eval, CMMLU, MMLU, or the user's own."""
 
 import json
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -11,9 +9,10 @@ from pathlib import Path
 import yaml
 
 from seatrial.core.errors import BadInput, suggest
-from seatrial.core.exam import LETTERS, Letter, Question, Subject
+from seatrial.core.exam import LETTERS, Question, Subject
 from seatrial.core.tables import Row, read_table
 from seatrial.core.text import read_text
+from seatrial.stages.evaluate.questions import questions_of
 from seatrial.stages.evaluate.sources import (
     MAPPING_FILE,
     Files,
@@ -62,7 +61,7 @@ def read_exam(path: Path, spec: EvalSpec) -> list[Subject]:
                 name=name,
                 category=category,
                 examples=_examples(examples.get(handle, []), handle, spec),
-                questions=_questions(rows[handle])[: spec.limit],
+                questions=questions_of(rows[handle])[: spec.limit],
             )
         )
     unanswered = [subject.handle for subject in subjects if not subject.questions[0].answer]
@@ -140,7 +139,7 @@ def _subject_names(folder: Path, exam: str, search: bool) -> dict[str, tuple[str
 def _examples(rows: list[Row], handle: str, spec: EvalSpec) -> list[Question]:
     solved = [
         shot
-        for shot in _questions(rows, spec.cot)
+        for shot in questions_of(rows, spec.cot)
         if shot.answer and (shot.explanation or not spec.cot)
     ]
     if len(solved) < spec.shots:
@@ -150,42 +149,3 @@ def _examples(rows: list[Row], handle: str, spec: EvalSpec) -> list[Question]:
             f"Set eval.shots={len(solved)}."
         )
     return solved[: spec.shots]
-
-
-def _questions(rows: list[Row], explained: bool = False) -> list[Question]:
-    answered = any(row.cells.get("answer", "").strip() for row in rows)
-    questions: dict[str, Question] = {}
-    for number, row in enumerate(rows):
-        cells = row.cells
-        if not cells.get("question", "").strip():
-            raise BadInput(f"{row.where} has no question. Fill it in, or remove the row.")
-        if "answer" in row.nested:
-            raise BadInput(f"{row.where} has a list as its answer. Give one letter.")
-        if (key := cells.get("id", "").strip() or str(number)) in questions:
-            raise BadInput(f"{row.where} repeats the id {key}. Give each question its own.")
-        a, b, c, d = _options(row)
-        questions[key] = Question(
-            id=key,
-            text=cells["question"],
-            options=(a, b, c, d),
-            answer=_answer(row) if answered else None,
-            explanation=cells.get("explanation") if explained else None,
-        )
-    return list(questions.values())
-
-
-def _options(row: Row) -> Iterable[str]:
-    listed = row.nested.get("choices") or row.nested.get("options")
-    options = listed if isinstance(listed, list) else [row.cells.get(x.lower()) for x in LETTERS]
-    if len(options) != len(LETTERS) or None in options or row.cells.get("e", "").strip():
-        raise BadInput(f"{row.where} does not have four options. Give A, B, C and D, or `choices`.")
-    return map(str, options)
-
-
-def _answer(row: Row) -> Letter:
-    typed = row.cells.get("answer", "")
-    answer = unicodedata.normalize("NFKC", typed).strip().upper()
-    for number, letter in enumerate(LETTERS):
-        if answer == letter or (answer == str(number) and "choices" in row.nested):  # as on the hub
-            return letter
-    raise BadInput(f"{row.where} has the answer {typed!r}. It must be A, B, C or D.")

@@ -1,9 +1,9 @@
 """An exam whose questions begin with what a knowledge graph says about them."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 
 from seatrial.core.exam import Question, Subject
+from seatrial.core.prefixes import common_length
 from seatrial.core.tasks import Item, Task
 from seatrial.stages.evaluate.graph import Graph, read_triples
 from seatrial.stages.evaluate.spec import EvalSpec
@@ -24,7 +24,8 @@ def grounded(exam: list[Subject] | Task, spec: EvalSpec) -> tuple[list[Subject] 
         return one.model_copy(update={"text": known(one.text, one.options) + one.text})
 
     def item(one: Item) -> Item:
-        shared = commonprefix(texts := list(one.texts.values()))  # noqa: RUF071
+        texts = list(one.texts.values())
+        shared = texts[0][: common_length(*texts)]
         facts = known(shared, [text.removeprefix(shared) for text in texts])
         return one.model_copy(update={"texts": {k: facts + v for k, v in one.texts.items()}})
 

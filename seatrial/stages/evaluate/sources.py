@@ -8,7 +8,7 @@ import zlib
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
-from seatrial.core.archives import name_in_zip
+from seatrial.core.archives import is_visible, name_in_zip
 from seatrial.core.errors import BadInput
 from seatrial.core.files import sha256_of
 from seatrial.core.store import Store, key_of
@@ -52,8 +52,8 @@ def files_in(folder: Path) -> list[Path]:
     found: list[Path] = []
     for root, folders, names in os.walk(folder, followlinks=True):
         is_deepest = len(Path(root).relative_to(folder).parts) >= _MAX_DEPTH
-        folders[:] = [] if is_deepest else sorted(filter(_is_visible, folders))
-        found += [Path(root, name) for name in sorted(filter(_is_visible, names))]
+        folders[:] = [] if is_deepest else sorted(filter(is_visible, folders))
+        found += [Path(root, name) for name in sorted(filter(is_visible, names))]
         if len(found) > MAX_FILES:
             raise BadInput(
                 f"eval.path={folder} has over {MAX_FILES:,} files. Give the exam's own folder."
@@ -96,10 +96,6 @@ def one_copy(files: list[Path], subject: str) -> list[Path]:
 
 def split_named(name: str) -> str:
     return "val" if name.lower() == "validation" else name.lower()
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith((".", "~$", "__MACOSX"))
 
 
 def _unpack(path: Path, folder: Path) -> None:

@@ -1,13 +1,12 @@
 """Preferences: a reward model, pairs of the model's own replies that it judges, and DPO."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
 from seatrial.core.errors import BadInput
-from seatrial.core.files import write_atomically
-from seatrial.core.lessons import Lesson, Text, Tuning
+from seatrial.core.json_lines import write_json_lines
+from seatrial.core.lessons import Lesson, Tuning
 from seatrial.core.results import Findings
 from seatrial.core.updates import Notice
 from seatrial.stages.evaluate.scores import named, over_questions
@@ -93,17 +92,10 @@ def _west_of_n(
         tuple(one.texts[0].tokens[: one.texts[0].replies[0][0]]): pair for pair, one in train
     }
     prompts = sorted(openings, key=lambda tokens: openings[tokens].chosen.lot(-1))[: spec.prompts]
-    how = spec.model_dump(include={"max_new_tokens", "temperature"})
-    how |= {
-        "samples": spec.replies,
-        "ends": chat.ends,
-        "context": chat.seq_len,
-        "seed": shop.site.seed,
-    }
-    answers = shop.ask("sampling replies", model, [Text(tokens=[*one]) for one in prompts], **how)
+    sampled = shop.sample("sampling replies", model, prompts, chat, spec, spec.replies)
     groups = [
-        Lesson(texts=[chat.completed(prompt, reply) for reply in answer.samples])
-        for prompt, answer in zip(prompts, answers, strict=True)
+        Lesson(texts=[chat.completed(prompt, reply) for reply in own])
+        for prompt, own in zip(prompts, sampled, strict=True)
     ]
     lessons, rows = [], []
     for prompt, group, rewards in zip(
@@ -121,8 +113,7 @@ def _west_of_n(
                 }
                 | {"rewards": sorted(rewards), "origin": "model-generated and model-labelled"}
             )
-    file = shop.out / "sampled_pairs.jsonl"
-    write_atomically(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    file = write_json_lines(shop.out / "sampled_pairs.jsonl", rows)
     return lessons, Findings(
         {"posttrain/sampled_pairs": len(rows)}, files={"posttrain/sampled_pairs": file}
     )

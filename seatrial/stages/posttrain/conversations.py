@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -18,8 +18,8 @@ _OTHER_NAMES = {
     **dict.fromkeys(("instruction", "question", "query", "指令", "问题"), "prompt"),
     **dict.fromkeys(("response", "completion", "answer", "回答", "答案"), "output"),
     **dict.fromkeys(("responses", "outputs", "replies"), "output"),
-    **dict.fromkeys(("system_prompt",), "system"),
-    **dict.fromkeys(("context",), "input"),
+    "system_prompt": "system",
+    "context": "input",
     **dict.fromkeys(("conversations", "conversation"), "messages"),
     **dict.fromkeys(("score", "rating", "quality", "kto_tag"), "label"),
 }
@@ -44,8 +44,7 @@ class Conversation:
         return int.from_bytes(digest[:6]) / 2**48
 
 
-def read_rows(path: Path, limit: int | None, parse: Callable[[Row], _Read]) -> list[_Read]:
-    """With a limit, rows from all over the file."""
+def read_rows(path: Path, parse: Callable[[Row], _Read]) -> list[_Read]:
     if not (rows := read_table(path, ["prompt"], _OTHER_NAMES)):
         raise BadInput(f"{path} has no rows. Add some.")
     read = []
@@ -54,8 +53,13 @@ def read_rows(path: Path, limit: int | None, parse: Callable[[Row], _Read]) -> l
             read.append(parse(_with_lists(row)))
         except ValueError as error:
             raise BadInput(f"{row.where} {error}.") from None
-    count = min(len(read), limit or len(read))
-    return [read[n * len(read) // count] for n in range(count)]
+    return read
+
+
+def taken_evenly(rows: Sequence[_Read], limit: int | None) -> list[_Read]:
+    """From all over a file, which may be sorted by topic."""
+    count = min(len(rows), limit or len(rows))
+    return [rows[n * len(rows) // count] for n in range(count)]
 
 
 def _with_lists(row: Row) -> Row:
@@ -71,7 +75,7 @@ def _with_lists(row: Row) -> Row:
 
 
 def read_instructions(path: Path, limit: int | None = None) -> list[Conversation]:
-    return read_rows(path, limit, lambda row: answered(row, field(row, "output")))
+    return taken_evenly(read_rows(path, lambda row: answered(row, field(row, "output"))), limit)
 
 
 def field(row: Row, name: str) -> Any:

@@ -59,11 +59,8 @@ def _reply(endpoint: str, body: object) -> str | None:
     path, mark, query = endpoint.partition("?")
     url = f"{path.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}"
     headers = {"Content-Type": "application/json"}
-    headers |= (
-        {"Authorization": f"Bearer {key}"}
-        if (key := os.environ.get(KEY_VARIABLE, "").strip())
-        else {}
-    )
+    if key := os.environ.get(KEY_VARIABLE, "").strip():
+        headers["Authorization"] = f"Bearer {key}"
     for pause in _PAUSES_SECONDS:
         time.sleep(pause)
         try:
@@ -74,7 +71,8 @@ def _reply(endpoint: str, body: object) -> str | None:
             text = (choice["message"]["content"] or "").encode(errors="replace").decode()
             return None if choice.get("finish_reason") == "length" else text
         except HTTPError as error:
-            if (problem := f"status {error.code}") and error.code != 429 and error.code < 500:
+            problem = f"status {error.code}"
+            if error.code != 429 and error.code < 500:
                 raise BadInput(
                     f"{url} answered with {problem}. Check the URL, posttrain.synthesis.generator, "
                     f"and the key in {KEY_VARIABLE}."

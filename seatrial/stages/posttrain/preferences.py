@@ -13,7 +13,13 @@ from pathlib import Path
 from seatrial.core.errors import BadInput
 from seatrial.core.numbers import parse_number
 from seatrial.core.tables import Row, column_name
-from seatrial.stages.posttrain.conversations import Conversation, answered, field, read_rows
+from seatrial.stages.posttrain.conversations import (
+    Conversation,
+    answered,
+    field,
+    read_rows,
+    taken_evenly,
+)
 
 # A long list has quadratically many pairs, which would drown the other prompts.
 _PAIRS_A_PROMPT = 10
@@ -46,11 +52,10 @@ class Pair:
 def read_preferences(path: Path, limit: int | None = None) -> list[list[Rated]]:
     """Groups of replies to one prompt."""
     groups: dict[object, list[Rated]] = defaultdict(list)
-    for number, rated in enumerate(read_rows(path, None, _rated)):
+    for number, rated in enumerate(read_rows(path, _rated)):
         first = rated[0]
         groups[json.dumps(first.conversation.prompt) if first.is_label else number] += rated
-    count, found = min(len(groups), limit or len(groups)), list(groups.values())
-    if not pairs_of(found := [found[n * len(found) // count] for n in range(count)]):
+    if not pairs_of(found := taken_evenly([*groups.values()], limit)):
         raise BadInput(f"{path} prefers no reply to another. Add replies of different quality.")
     return found
 

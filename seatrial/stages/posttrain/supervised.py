@@ -1,6 +1,5 @@
 """SFT: the samples are scored and chosen, and the model learns their replies."""
 
-import json
 import math
 import shutil
 from collections import Counter
@@ -9,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from seatrial.core.errors import BadInput
-from seatrial.core.files import write_atomically
+from seatrial.core.json_lines import write_json_lines
 from seatrial.core.lessons import PICKED_FILE, Lesson, Picked, Text, Tuning
 from seatrial.core.results import Findings
 from seatrial.core.tables import read_table
@@ -32,25 +31,20 @@ def supervise(
         if text := chat.text(conversation):
             samples.append(Sample(conversation.where, is_held_out))
             texts.append(text)
-    _lessons(samples, texts)
+    _lessons(samples, texts)  # too few are refused before any is scored
     if spec.filter.enabled or spec.select < 1:
         _score_and_choose(samples, texts, model, chat, shop)
-    rows = (json.dumps(asdict(sample), ensure_ascii=False) + "\n" for sample in samples)
-    write_atomically(file := shop.out / "scores.jsonl", "".join(rows))
-    lessons, dropped = (
-        _lessons(samples, texts),
-        Counter(one.dropped for one in samples if one.dropped),
-    )
+    file = write_json_lines(shop.out / "scores.jsonl", map(asdict, samples))
+    lessons = _lessons(samples, texts)
+    dropped = Counter(one.dropped for one in samples if one.dropped)
     measured: dict[str, float] = {f"sft_dropped/{why}": count for why, count in dropped.items()}
     measured |= {"sft_samples": len(lessons[0]), "sft_held_out": len(lessons[1])}
     findings = Findings(files={"posttrain/scores": file})
     if spec.tune.enabled:
         model, trained = shop.train("sft", spec.tune, _SFT, model, lessons)
         first = read_table(trained.files["posttrain/sft/validation"], ["loss"])[0]
-        before, picked = (
-            float(first.cells["loss"]),
-            Picked.model_validate_json((model / PICKED_FILE).read_bytes()),
-        )
+        before = float(first.cells["loss"])
+        picked = Picked.model_validate_json((model / PICKED_FILE).read_bytes())
         measured |= {"sft_loss_before": before, "sft_loss_after": picked.val_loss}
         measured |= {"sft_picked_step": picked.step}
         findings |= trained

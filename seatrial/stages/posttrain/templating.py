@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from seatrial.core.chat import encode, written_out
+from seatrial.core.chat import encode, without_system_turn, written_out
 from seatrial.core.errors import BadInput
 from seatrial.core.files import write_atomically
 from seatrial.core.lessons import Text
+from seatrial.core.prefixes import common_length
 from seatrial.core.prompts import Message
 from seatrial.core.text import NotText, read_text
 from seatrial.stages.posttrain.conversations import Conversation
@@ -108,9 +108,9 @@ class Chat:
         whole, spans = self._tokens(turns), []
         for place in (n for n, turn in enumerate(turns) if n and turn["role"] == "assistant"):
             before, through = self._tokens(turns[:place]), self._tokens(turns[: place + 1])
-            start, stop = max(1, _shared(before, through)), min(len(through), self.seq_len)
+            start, stop = max(1, common_length(before, through)), min(len(through), self.seq_len)
             # Some templates rewrite earlier replies, which then cannot be placed.
-            if _shared(through, whole) >= len(through) - 1 and start < stop:
+            if common_length(through, whole) >= len(through) - 1 and start < stop:
                 spans.append((start, stop))
         if not spans:
             raise BadInput(f"The chat template does not write the assistant's replies. {_FIX}")
@@ -146,10 +146,5 @@ class Chat:
 
     def _tokens(self, turns: Sequence[Message]) -> list[int]:
         if turns[0]["role"] == "system" and not self._has_system_turn:
-            header, first, *rest = turns
-            turns = [first | {"content": f"{header['content']}\n\n{first['content']}"}, *rest]
+            turns = without_system_turn(turns)
         return encode(self._tokenizer, [written_out(self._tokenizer, _FIX, turns)], True)[0]
-
-
-def _shared(one: Sequence[int], other: Sequence[int]) -> int:
-    return sum(1 for _ in takewhile(bool, map(int.__eq__, one, other)))

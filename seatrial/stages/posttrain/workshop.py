@@ -1,7 +1,7 @@
 """Runs post-training's jobs on the cluster: a phase of training, or questions to a model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -22,7 +22,8 @@ from seatrial.core.updates import Measured, PointEnded, PointStarted, Progress, 
 from seatrial.launch.attempt import run_jobs
 from seatrial.launch.spec import Cluster
 from seatrial.stages.evaluate.models import weights_hash
-from seatrial.stages.posttrain.spec import PhaseSpec, PosttrainSpec
+from seatrial.stages.posttrain.spec import PhaseSpec, PosttrainSpec, SamplingSpec, SynthesisSpec
+from seatrial.stages.posttrain.templating import Chat
 from seatrial.stages.train.energy import EnergySpec
 from seatrial.stages.train.ladder import usual_lr
 from seatrial.stages.train.setup import check_training, precision_for
@@ -70,8 +71,7 @@ class Workshop:
     def ask(self, label: str, model: Path, texts: Sequence[Text], **how: object) -> list[Answer]:
         """Answers that an earlier attempt left are kept."""
         precision = precision_for(self.site.train, self.site.cluster)
-        fixed = {k: sorted(v) if isinstance(v, frozenset) else v for k, v in how.items()}
-        key = key_of(weights_hash(model), [text.model_dump() for text in texts], fixed, precision)
+        key = key_of(weights_hash(model), [text.model_dump() for text in texts], how, precision)
         folder = self.out.absolute() / "answers" / key
         places = {"model": model.absolute(), "texts": folder / "texts.jsonl", "answers": folder}
         sizes = {"size": len(texts), "precision": precision, "ranks": self.site.layout.ranks}
@@ -93,6 +93,21 @@ class Workshop:
 
     def scores(self, label: str, model: Path, texts: Sequence[Text]) -> list[float]:
         return [answer.score for answer in self.ask(label, model, texts)]
+
+    def sample(
+        self,
+        label: str,
+        model: Path,
+        prompts: Iterable[Sequence[int]],
+        chat: Chat,
+        spec: SamplingSpec | SynthesisSpec,
+        replies: int = 1,
+    ) -> list[list[list[int]]]:
+        """The tokens of each prompt's replies. One that was finished has its end mark."""
+        how = spec.model_dump(include={"max_new_tokens", "temperature"})
+        how |= {"samples": replies, "ends": sorted(chat.ends), "context": chat.seq_len}
+        texts = [Text(tokens=[*prompt]) for prompt in prompts]
+        return [one.samples for one in self.ask(label, model, texts, seed=self.site.seed, **how)]
 
     def train(
         self,

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from seatrial.core.errors import BadInput
+from seatrial.core.prefixes import common_length
 from seatrial.worker.exam.examinees import Examinee
-from seatrial.worker.exam.packing import Pack, Tokens, common_length
+from seatrial.worker.exam.packing import Pack, Tokens
 
 
 class GivesNaN(BadInput):

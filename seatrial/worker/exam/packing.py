@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from seatrial.core.prefixes import common_length
 from seatrial.model.visibility import Keys
 
 Tokens = tuple[int, ...]
@@ -78,10 +79,3 @@ class Pack:
             mask[rows, own : own + length] = torch.ones(length, length, dtype=torch.bool).tril()
             start += length
         return mask
-
-
-def common_length(*texts: Sequence[int]) -> int:
-    differences = (
-        at for at, column in enumerate(zip(*texts, strict=False)) if len(set(column)) > 1
-    )
-    return next(differences, min(map(len, texts)))

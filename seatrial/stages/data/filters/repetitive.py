@@ -16,8 +16,8 @@ _CLEARLY_FINE = 3 * MIN_RATIO
 def rejects(text: str) -> bool:
     # Without its spaces, so that a table's padding is not taken for repetition.
     data = "".join(text.split()).encode()
-    if len(data) < _MIN_BYTES or len(
-        zstandard.compress(data, 1)
-    ) - _OVERHEAD_BYTES > _CLEARLY_FINE * len(data):
+    if len(data) < _MIN_BYTES:
+        return False
+    if len(zstandard.compress(data, 1)) - _OVERHEAD_BYTES > _CLEARLY_FINE * len(data):
         return False
     return len(zlib.compress(data, 6)) - _OVERHEAD_BYTES < MIN_RATIO * len(data)
