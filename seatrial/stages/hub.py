@@ -2,11 +2,13 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from seatrial.core.errors import BadInput
 from seatrial.core.spec import users_path
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
+_QUIET_SECONDS = 2
 
 
 def is_hub_name(given: str) -> bool:
@@ -32,6 +34,7 @@ def locate(given: str, key: str, files: list[str], kind: str = "model") -> Path:
                 repo_type=kind,
                 allow_patterns=files,
                 ignore_patterns=["*/*"] if kind == "model" else None,
+                tqdm_class=_late_bar(),
             )
         )
     except Exception as error:  # the hub's, its HTTP client's, or the disk's
@@ -39,3 +42,19 @@ def locate(given: str, key: str, files: list[str], kind: str = "model") -> Path:
             f"{key}={given} is no path here, and could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}). Check the name, or download it and give the folder."
         ) from None
+
+
+def _late_bar() -> Any:
+    """A progress bar that only a real download lasts long enough to show."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": _QUIET_SECONDS})
+
+        def display(self, *args: Any, **options: Any) -> Any:
+            """The hub also redraws its bars by hand, which tqdm's own delay does not stop."""
+            is_due = self.format_dict["elapsed"] >= _QUIET_SECONDS
+            return is_due and super().display(*args, **options)
+
+    return LateBar

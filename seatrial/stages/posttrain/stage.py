@@ -18,11 +18,12 @@ from seatrial.stages.posttrain.alignment import align, tokenised
 from seatrial.stages.posttrain.conversations import Conversation, read_instructions
 from seatrial.stages.posttrain.knowledge import instructions_of, tree_file
 from seatrial.stages.posttrain.preferences import pairs_of, read_preferences
+from seatrial.stages.posttrain.site import Site, check_site
 from seatrial.stages.posttrain.spec import PosttrainSpec
 from seatrial.stages.posttrain.supervised import supervise
 from seatrial.stages.posttrain.synthesis import synthesise
 from seatrial.stages.posttrain.templating import Chat, read_template
-from seatrial.stages.posttrain.workshop import Site, Workshop, check_site
+from seatrial.stages.posttrain.workshop import Workshop
 
 _PLACES: dict[str, Any] = {
     **dict.fromkeys(("enabled", "model", "sft", "preferences", "template", "micro_batch"), True),

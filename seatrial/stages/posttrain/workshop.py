@@ -6,13 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from seatrial.core.devices import DeviceProfile
 from seatrial.core.errors import Diverged
 from seatrial.core.events import Event, Scored
-from seatrial.core.faults import FaultSpec
 from seatrial.core.files import sha256_of
-from seatrial.core.jobs import AskJob, CheckpointSpec, Export, TrainJob
-from seatrial.core.layout import Layout
+from seatrial.core.jobs import AskJob, Export, TrainJob
 from seatrial.core.layout_rules import divisors, micro_batch_for
 from seatrial.core.lessons import Answer, Lesson, Text, Tuning, write_records
 from seatrial.core.model_config import shape_in
@@ -20,14 +17,12 @@ from seatrial.core.results import Findings
 from seatrial.core.store import key_of
 from seatrial.core.updates import Measured, PointEnded, PointStarted, Progress, Sink, Update
 from seatrial.launch.attempt import run_jobs
-from seatrial.launch.spec import Cluster
 from seatrial.stages.evaluate.models import weights_hash
+from seatrial.stages.posttrain.site import Site
 from seatrial.stages.posttrain.spec import PhaseSpec, PosttrainSpec, SamplingSpec, SynthesisSpec
 from seatrial.stages.posttrain.templating import Chat
-from seatrial.stages.train.energy import EnergySpec
 from seatrial.stages.train.ladder import usual_lr
-from seatrial.stages.train.setup import check_training, precision_for
-from seatrial.stages.train.spec import TrainSpec
+from seatrial.stages.train.setup import precision_for
 from seatrial.stages.train.stage import train_model
 from seatrial.stages.train.tiers import settled_tiers
 
@@ -35,28 +30,6 @@ _USUAL_RATE_OVER = {"sft": 10, "reward": 20, "dpo": 100}
 _DEMO_EPOCHS = {"sft": 8, "reward": 3, "dpo": 1}
 _TOKENS_A_PASS = 1024
 _MOST_VALIDATED = 512
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where and how the trial trains."""
-
-    cluster: Cluster
-    layout: Layout
-    train: TrainSpec
-    checkpoint: CheckpointSpec
-    faults: FaultSpec
-    energy: EnergySpec
-    seed: int
-    profile: DeviceProfile | None = None
-
-    @property
-    def tuning_layout(self) -> Layout:
-        """Uneven texts suit neither a pipeline nor split sequences, so those ranks take data."""
-        layout = self.layout
-        recompute = layout.recompute if isinstance(layout.recompute, str) else "full"
-        changes = {"dp": layout.dp * layout.pp * layout.sp, "pp": 1, "sp": 1, "tp_overlap": False}
-        return layout.model_copy(update=changes | {"recompute": recompute})
 
 
 @dataclass(frozen=True)
@@ -184,12 +157,3 @@ class Workshop:
             ),
             faults=site.faults,
         )
-
-
-def check_site(spec: PosttrainSpec, site: Site, model: Path) -> int:
-    """Refuses a layout that cannot train the model. Gives the most tokens of a conversation."""
-    shape, context = shape_in(model)
-    sizes = {"seq_len": min(spec.seq_len, context), "global_batch": spec.global_batch}
-    train = site.train.model_copy(update=sizes | {"micro_batch": spec.micro_batch})
-    check_training(shape, train, site.tuning_layout, site.cluster)
-    return train.seq_len

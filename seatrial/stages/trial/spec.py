@@ -24,8 +24,8 @@ from seatrial.stages.evaluate.spec import EvalSpec
 from seatrial.stages.evaluate.stage import load_exam, score_job
 from seatrial.stages.pilot.spec import Arm, PilotSpec
 from seatrial.stages.plan.spec import PlanSpec
+from seatrial.stages.posttrain.site import Site
 from seatrial.stages.posttrain.spec import PosttrainSpec
-from seatrial.stages.posttrain.workshop import Site
 from seatrial.stages.scaling.spec import ScalingSpec
 from seatrial.stages.speedup.spec import SpeedupSpec
 from seatrial.stages.train.energy import EnergySpec
