@@ -1,7 +1,6 @@
 """Tiny chat models from outside, and conversations for them."""
 
 import torch
-import transformers
 
 from rig.data import prose
 from seatrial.stages.data.tokenizer import train_tokenizer
@@ -23,6 +22,8 @@ _SIZES = {
 
 
 def save_chat_model(folder, kind="llama", seed=0, head="CausalLM", **changes):
+    import transformers
+
     train_tokenizer([prose(0, 2000), "ab\n" * 200], 300).save(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     marks = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}

@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-import transformers
 
 from rig.data import prose
 from rig.jobs import TINY
@@ -38,6 +37,8 @@ FAMILIES = {
 
 
 def save_model(folder, kind, context=1024):
+    import transformers
+
     train_tokenizer([prose(0, 2000), "ab\n" * 200], 300).save(folder)
     if kind == "ours":
         return write_untrained(folder, TINY.model_copy(update={"vocab": 300}), context=context)
@@ -55,6 +56,8 @@ class Plain:
     """The oracle: transformers, on one unpadded text at a time."""
 
     def __init__(self, folder):
+        import transformers
+
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 

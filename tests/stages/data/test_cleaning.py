@@ -26,6 +26,7 @@ def test_normalising_removes_what_cannot_be_seen():
     assert normalise("\ufeffＡ１\u200b甲 \r\n\r\n\r\n\r\n\x1b[32m乙\x00\ud800\n") == "A1甲\n\n乙"
 
 
+@pytest.mark.slow
 @given(st.text())
 def test_normalising_twice_changes_nothing_more(text):
     assert normalise(normalise(text)) == normalise(text)

@@ -48,6 +48,7 @@ def edited(text, edits, seed):
     return "".join("改" if at in places else char for at, char in enumerate(text))
 
 
+@pytest.mark.slow
 def test_against_exact_jaccard_the_close_pairs_go_and_the_far_ones_stay(prepare):
     originals = [prose(n) for n in range(200)]
     copies = [edited(text, 1 + n % 25, n) for n, text in enumerate(originals)]
@@ -70,6 +71,7 @@ def test_a_signature_is_of_the_whole_text_whatever_is_beside_it():
     assert (together[1] == together[3]).mean() < 0.2
 
 
+@pytest.mark.slow
 def test_a_late_copy_is_found_among_many_pages_of_one_template(prepare):
     pages = [prose(0, 150) + prose(n, 100) for n in range(1, 600)]
     assert twins(prepare([*pages, pages[300] + "啊"])) == {599: 300}

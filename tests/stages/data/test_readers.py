@@ -202,6 +202,7 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch, pa
         texts(write_files(tmp_path, {name: packed}))
 
 
+@pytest.mark.slow
 def test_the_real_json_is_read_with_no_field_given():
     found = documents(real("corpus_json"))
     assert not [doc for doc in found if doc.dropped]

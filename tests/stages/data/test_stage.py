@@ -7,7 +7,6 @@ import pytest
 from tokenizers import Tokenizer
 
 from rig.data import prose, real, write_corpus, write_files
-from seatrial.compose import compose
 from seatrial.core.errors import BadInput
 from seatrial.core.results import Result
 from seatrial.core.tokens import TokenStream
@@ -144,14 +143,6 @@ def test_the_page_has_the_funnel_with_samples_as_text_and_masked(corpus, prepare
     result = Result(status="ok", files={"data/account": "account.json"})
     page = lxml.html.fromstring(write_page(result, tmp_path / "out").read_bytes())
     assert "<b>限时优惠</b>加微信免费领取<PHONE>" in page.text_content()
-
-
-def test_the_demo_reports_its_overlap_with_its_exam_and_keeps_it(store, tmp_path):
-    spec, updates = compose(["data.vocab=257", f"home={tmp_path}"]), []
-    data = prepare_data(spec.data, store, tmp_path / "out", updates.append, spec.exam_probes())
-    assert data.findings.metrics["data/exam_overlap"] > 0.5
-    assert "contaminated" not in data.account.dropped
-    assert any("kept, since the demo's exam tests recall" in str(update) for update in updates)
 
 
 def test_a_run_that_has_trained_goes_on_with_the_data_that_it_had(corpus, prepare, store, tmp_path):

@@ -32,6 +32,7 @@ def test_triples_need_no_header_and_a_hole_is_named(tmp_path):
         read_triples(file)
 
 
+@pytest.mark.slow
 def test_the_poetrys_facts_are_among_the_top_five_paths():
     triples, draw = read_triples(real("posttrain/poetry_triples_derived.csv")), random.Random(0)
     graph, known, found = Graph(triples), set(triples), []

@@ -2,9 +2,6 @@
 
 import pytest
 import torch
-import trl
-from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from rig.chats import save_chat_model, turn
 from rig.data import prose
@@ -75,6 +72,10 @@ def ledgers(folder):
 
 
 def trainer_of(objective, folder):
+    import trl
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
     start = folder / objective
     shared = {"output_dir": str(folder), "use_cpu": True, "bf16": False, "report_to": "none"}
     shared |= {"gradient_checkpointing": False}
@@ -130,6 +131,8 @@ def test_two_ranks_equal_one(ledgers, objective, layout):
 
 @pytest.mark.usefixtures("ledgers")
 def test_transformers_reads_the_exported_reward_model(folder):
+    from transformers import AutoModelForSequenceClassification
+
     texts, exported = next(lessons_of("reward", folder)).texts, folder / "reward dp"
     theirs = AutoModelForSequenceClassification.from_pretrained(exported)
     rewards = [theirs(torch.tensor([text.tokens])).logits.item() for text in texts]

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rig.chats import save_chat_model, turn
 from rig.data import prose
@@ -57,6 +56,8 @@ def test_a_stopped_stage_repeats_no_phase(world):
 
 
 def test_the_picked_weights_have_the_lowest_held_out_loss_as_transformers_measures_it(world):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     home, rows, done = world
     metrics, folder = done.findings.metrics, home / "out/sft/model"
     held_out = [

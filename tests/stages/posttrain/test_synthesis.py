@@ -102,6 +102,7 @@ def endpoint(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_an_endpoints_answers_are_checked_labelled_kept_and_never_run(
     endpoint, store, tmp_path, monkeypatch
 ):
