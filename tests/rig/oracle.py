@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
-from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from seatrial.core.layout import Layout
 from seatrial.core.schedule import lr_at
@@ -38,6 +36,8 @@ class Stock(torch.nn.Module):
     """transformers' Llama or Mixtral. It has no capacity, so a hook zeroes the gates past it."""
 
     def __init__(self, folder, shape):
+        from transformers import AutoModelForCausalLM
+
         super().__init__()
         self.shape, self.model = shape, AutoModelForCausalLM.from_pretrained(folder)
         self.balances, self.drops = [], []
@@ -53,6 +53,8 @@ class Stock(torch.nn.Module):
         experts, k = self.shape.experts, self.shape.top_k
         if not self.training:
             return outputs
+        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
         for sequence in logits.split(self.length):
             self.balances.append(load_balancing_loss_func((sequence,), experts, k) / k)
         limit = math.ceil((self.shape.capacity or experts) * self.length * k / experts)
