@@ -7,7 +7,6 @@ import subprocess
 import psutil
 import pyarrow.parquet as pq
 import pytest
-from distributed import LocalCluster
 
 from rig.cli import alive, wait_for
 from rig.data import json_lines, prose, write_files
@@ -57,6 +56,8 @@ def _small_shards(alone, monkeypatch):
 
 
 def test_dask_outlives_a_worker(spec, alone, tmp_path):
+    from distributed import LocalCluster
+
     options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(host="127.0.0.1", **options) as cluster:
         victims = [cluster.workers[0].pid]
