@@ -75,6 +75,11 @@ def one_name(names: list[str]) -> str:
     return " + ".join(dict.fromkeys(names))
 
 
+def processes_besides_ours(running: int) -> str | None:
+    others = running - 1
+    return f"{others} other process{'es' * (others > 1)}" if others > 0 else None
+
+
 def versions_of(*packages: str) -> dict[str, str]:
     found = (one for package in packages for one in metadata.distributions(name=package))
     return {one.name: one.version for one in found}

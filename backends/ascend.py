@@ -6,7 +6,12 @@ import os
 import re
 from functools import cached_property
 
-from seatrial.backends.accelerator import AcceleratorBackend, one_name, versions_of
+from seatrial.backends.accelerator import (
+    AcceleratorBackend,
+    one_name,
+    processes_besides_ours,
+    versions_of,
+)
 from seatrial.backends.npu_smi import Chip, Listing, NoListing, read_listing
 from seatrial.backends.protocol import Capabilities, Hardware
 from seatrial.core.errors import BadInput
@@ -68,8 +73,7 @@ class AscendBackend(AcceleratorBackend):
         )
 
     def other_use(self) -> str | None:
-        others = chip.processes - 1 if (chip := self._current()) else 0
-        return f"{others} other process{'es' * (others > 1)}" if others > 0 else None
+        return processes_besides_ours(chip.processes) if (chip := self._current()) else None
 
     def _current(self) -> Chip | None:
         chips = self._listing().chips

@@ -7,7 +7,12 @@ from typing import Any
 
 import pynvml
 
-from seatrial.backends.accelerator import AcceleratorBackend, one_name, versions_of
+from seatrial.backends.accelerator import (
+    AcceleratorBackend,
+    one_name,
+    processes_besides_ours,
+    versions_of,
+)
 from seatrial.backends.protocol import Capabilities, Hardware
 from seatrial.core.errors import BadInput
 from seatrial.core.readings import Health
@@ -96,8 +101,7 @@ class NvidiaBackend(AcceleratorBackend):
     def other_use(self) -> str | None:
         # By count: NVML gives the host's process ids, which mean nothing in a container.
         processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handles[self.index])
-        others = len(processes or ()) - 1
-        return f"{others} other process{'es' * (others > 1)}" if others > 0 else None
+        return processes_besides_ours(len(processes or ()))
 
     @cached_property
     def _handles(self) -> list[Any]:

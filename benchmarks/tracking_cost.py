@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from seatrial.core.events import Step, history
+from seatrial.core.event_files import history
+from seatrial.core.events import Step
 
 FIRST, LAST = 5, 55
 

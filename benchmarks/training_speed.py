@@ -19,8 +19,10 @@ from pathlib import Path
 import psutil
 
 from seatrial.backends.registry import find_hardware, load_backend
-from seatrial.core.events import EventReader, Peak, Step, event_file, history
-from seatrial.core.jobs import JobFile, TrainJob
+from seatrial.core.event_files import EventReader, event_file, history
+from seatrial.core.events import Peak, Step
+from seatrial.core.job_file import JobFile
+from seatrial.core.jobs import TrainJob
 from seatrial.worker.engine.config import DTYPES
 from seatrial.worker.peak import best_matmul_rate
 from seatrial.worker.rank import Rank

@@ -6,7 +6,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from seatrial.core.devices import DeviceProfile
-from seatrial.core.events import attempts_in
+from seatrial.core.event_files import attempts_in
 from seatrial.core.results import RECIPE_FILE, Findings, Result
 from seatrial.core.updates import Notice
 from seatrial.flows.logbook import Logbook

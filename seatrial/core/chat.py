@@ -24,13 +24,16 @@ def encode(tokenizer: Any, texts: Sequence[str], is_chat: bool) -> list[list[int
     ]
 
 
+def unfenced(text: str) -> str:
+    return text.replace(_FENCE, "")
+
+
 def written_out(tokenizer: Any, fix: str, turns: Sequence[Message]) -> str:
     """Up to the start of a reply, unless it ends with one."""
     specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     names = re.compile("|".join(map(re.escape, specials)) or "(?!)")
     fenced = [
-        turn
-        | {"content": names.sub(rf"{_FENCE}\g<0>{_FENCE}", turn["content"].replace(_FENCE, ""))}
+        turn | {"content": names.sub(rf"{_FENCE}\g<0>{_FENCE}", unfenced(turn["content"]))}
         for turn in turns
     ]
     tries, is_open = [fenced], fenced[-1]["role"] != "assistant"

@@ -34,3 +34,8 @@ def suggest(typed: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(typed.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]}?"
     return f"Choose from: {', '.join(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, which may have many lines or none."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

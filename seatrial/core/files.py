@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 
 from seatrial.core.errors import BadInput
+from seatrial.core.spec import Record
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -28,6 +29,11 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     csv.writer(text, lineterminator="\n").writerows([header, *rows])
     write_atomically(path, text.getvalue())
     return path
+
+
+def write_records(file: Path, records: Iterable[Record]) -> Path:
+    write_atomically(file, "".join(record.model_dump_json() + "\n" for record in records))
+    return file
 
 
 def fresh_name(command: str) -> str:

@@ -59,6 +59,11 @@ class Layout(Spec):
     def ranks(self) -> int:
         return self.pp * self.dp * self.sp * self.tp
 
+    @property
+    def can_compile(self) -> bool:
+        """ZeRO-3's hooks gather weights in the middle of a block, which no graph can hold."""
+        return self.zero != 3
+
     def zero_stage(self, precision: Precision) -> int:
         if self.zero is not None:
             return self.zero

@@ -134,6 +134,10 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // size for size in small)})
 
 
+def largest_divisor(number: int, up_to: int) -> int:
+    return max(size for size in divisors(number) if size <= up_to)
+
+
 def _nearest(wanted: int, options: list[int]) -> int:
     return min(options, key=lambda option: abs(option - wanted))
 

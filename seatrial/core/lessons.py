@@ -1,10 +1,8 @@
 """Post-training's examples, as tokens, and what a model is asked about them."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from seatrial.core.files import write_atomically
 from seatrial.core.spec import Record, Spec
 
 PICKED_FILE = "picked.json"
@@ -54,11 +52,6 @@ class Answer(Record):
     """Of what comes before its last reply."""
     samples: list[list[int]] = []
     """Continuations. One that was finished has its end mark."""
-
-
-def write_records(file: Path, records: Iterable[Record]) -> Path:
-    write_atomically(file, "".join(record.model_dump_json() + "\n" for record in records))
-    return file
 
 
 def read_lessons(folder: Path, split: str) -> list[Lesson]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, first_line
 from seatrial.core.shape import RopeScaling, Shape
 
 MARK = "seatrial"
@@ -33,7 +33,7 @@ def shape_in(folder: Path) -> tuple[Shape, int]:
         window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
         return _outside_shape(config), min(context, window or context)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise BadInput(
             f"The model in {folder} cannot be trained here: {reason}. Give a trial's model, or "
             f"one whose model_type is {', '.join(FAMILY)}."

@@ -8,20 +8,18 @@ from itertools import count
 from pathlib import Path
 
 from seatrial.core.errors import RunFailed
-from seatrial.core.events import (
-    Event,
+from seatrial.core.event_files import (
     EventReader,
     EventWriter,
-    Exited,
-    Interrupted,
-    Launched,
     attempt_folder,
     attempts_in,
     event_file,
 )
+from seatrial.core.events import Event, Exited, Interrupted, Launched
 from seatrial.core.faults import FaultSpec
 from seatrial.core.files import write_atomically
-from seatrial.core.jobs import Job, JobFile, Place, TrainJob
+from seatrial.core.job_file import JobFile, Place
+from seatrial.core.jobs import Job
 from seatrial.core.secrets import scrub
 from seatrial.launch.diagnosis import Pulses, first_cause
 from seatrial.launch.nodes import POLL_SECONDS, Nodes, nodes_of, require_all
@@ -121,7 +119,7 @@ class Attempt:
             nodes.order(work.path)
             failure = self._follow(work, nodes, pulses, math.inf)
         except BaseException:  # inside a flow, SIGTERM is Prefect's own exception
-            if any(isinstance(job, TrainJob) and job.checkpointing for job in work.jobs):
+            if work.saves_when_stopped:
                 work.stop_file.touch()
                 deadline = time.monotonic() + cluster.launcher.stop_seconds
                 self._follow(work, nodes, pulses, deadline)

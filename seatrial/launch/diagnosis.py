@@ -5,9 +5,10 @@ import time
 from collections.abc import Mapping
 
 from seatrial.core.errors import BadInput
-from seatrial.core.events import EventReader, Failed, Interrupted, event_file
+from seatrial.core.event_files import EventReader, event_file
+from seatrial.core.events import Failed, Interrupted
 from seatrial.core.faults import FaultSpec
-from seatrial.core.jobs import JobFile
+from seatrial.core.job_file import JobFile
 from seatrial.core.mailbox import Beat, NodeState, read_beat
 
 _STEPS_OF_GRACE = 10

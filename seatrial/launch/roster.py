@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Collection
 
-from seatrial.core.jobs import Place, TrainJob
+from seatrial.core.job_file import Place
+from seatrial.core.jobs import TrainJob
+from seatrial.core.layout_rules import largest_divisor
 from seatrial.launch.spec import Cluster
 
 
@@ -41,8 +43,7 @@ class Roster:
         for dp in range(job.layout.dp, 0, -1):
             layout = job.layout.model_copy(update={"dp": dp})
             if layout.ranks <= len(places) and not (job.global_batch % dp or dp % layout.ep):
-                share = job.global_batch // dp
-                micro = max(size for size in range(1, job.micro_batch + 1) if share % size == 0)
+                micro = largest_divisor(job.global_batch // dp, up_to=job.micro_batch)
                 changed = job.model_copy(update={"layout": layout, "micro_batch": micro})
                 return changed, places[: layout.ranks]
         return None

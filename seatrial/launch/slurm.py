@@ -1,10 +1,8 @@
 """Submits a stage's agents to Slurm through submitit, one task a node. Restarts keep the job."""
 
 import math
-import os
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -12,24 +10,32 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from seatrial.core.errors import BadInput, RunFailed
+from seatrial.core.errors import BadInput
 from seatrial.core.files import write_atomically
-from seatrial.core.jobs import JobFile
 from seatrial.core.mailbox import Mailbox
 from seatrial.core.store import key_of
-from seatrial.launch.node import node_command
-from seatrial.launch.spec import Cluster
+from seatrial.launch.slurm_task import (
+    ABANDONED_SECONDS,
+    PULSE_FILE,
+    host_file,
+    run_task,
+    status_file,
+)
+from seatrial.launch.spec import Cluster, LauncherSpec
 
 _SECONDS_BETWEEN_QUERIES = 3  # every user of the cluster shares its controller
 _CANCEL_SECONDS = 60
-# An idle node whose launcher has been silent for this long gives up its allocation.
-_ABANDONED_SECONDS = 300
-_JOB_ID_FILE, _PULSE_FILE = "slurm-job", "pulse"
+_JOB_ID_FILE = "slurm-job"
 
 
 def check_slurm() -> None:
     if not shutil.which("sbatch"):
         raise BadInput("launcher=slurm finds no sbatch here. Run it on the cluster's login node.")
+
+
+def save_after_seconds(spec: LauncherSpec) -> float:
+    """In time for a checkpoint before the limit, but not before half of it."""
+    return max(spec.minutes * 30, spec.minutes * 60 - 2 * spec.stop_seconds)
 
 
 class SlurmAgents:
@@ -48,17 +54,17 @@ class SlurmAgents:
         self._id = self._submit()
         threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
         write_atomically(self._folder / _JOB_ID_FILE, self._id)
-        while not _status_file(self._folder, 0).exists() and self._is_queued():
+        while not status_file(self._folder, 0).exists() and self._is_queued():
             time.sleep(0.25)
 
     def statuses(self) -> list[int | None]:
         missing = None if self._is_queued() else 1  # Slurm ended it, and it could not say so
-        files = (_status_file(self._folder, node) for node in range(self._nodes))
+        files = (status_file(self._folder, node) for node in range(self._nodes))
         texts = (file.read_text() if file.exists() else "" for file in files)
         return [int(text) if text else missing for text in texts]
 
     def host(self, node: int) -> str | None:
-        return _host_file(self._folder, node).read_text()
+        return host_file(self._folder, node).read_text()
 
     def describe(self, node: int) -> tuple[str, Path]:
         log = self._folder / "slurm" / f"{self._id}_{node}_log.out"
@@ -67,16 +73,16 @@ class SlurmAgents:
     def stop(self) -> None:
         """Agents that were dismissed get a moment to end the job well."""
         self._stopped.set()
-        started = _status_file(self._folder, 0).exists()
+        started = status_file(self._folder, 0).exists()
         deadline = time.monotonic() + 10 * started
         while self._id and None in self.statuses() and time.monotonic() < deadline:
             time.sleep(0.1)
         _cancel(self._folder, wait_first=set(self.statuses()) == {0})
 
     def _pulse(self) -> None:
-        while not self._stopped.wait(_ABANDONED_SECONDS / 10):
+        while not self._stopped.wait(ABANDONED_SECONDS / 10):
             with suppress(OSError):
-                write_atomically(self._folder / _PULSE_FILE, str(time.time()))
+                write_atomically(self._folder / PULSE_FILE, str(time.time()))
 
     def _submit(self) -> str:
         import submitit
@@ -102,9 +108,9 @@ class SlurmAgents:
             additional_parameters={"no-requeue": True, "no-kill": True}
             | {key: value or True for key, value in options.items()},
         )
-        save_after = max(spec.minutes * 30, spec.minutes * 60 - 2 * spec.stop_seconds)
+        save_after = save_after_seconds(spec)
         try:
-            task = executor.submit(_run_task, self._backend, str(self._folder), save_after)
+            task = executor.submit(run_task, self._backend, str(self._folder), save_after)
         except submitit.core.utils.FailedJobError as error:
             reason = " ".join(str(error).split())
             raise BadInput(f"Slurm refused the job: {reason}. Check launcher.*.") from None
@@ -115,49 +121,6 @@ class SlurmAgents:
             self._queued = _is_listed(self._folder, self._id)
             self._queried_at = time.monotonic()
         return self._queued
-
-
-def _run_task(backend: str, mailbox: str, save_after_seconds: float) -> None:
-    """On a node. It reports through files, as submitit's results are pickles and need sacct."""
-    import submitit
-
-    folder, place = Path(mailbox), submitit.JobEnvironment()
-    # Near the time limit, submitit would kill the ranks on this signal. They save instead.
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    write_atomically(_host_file(folder, place.node), place.hostnames[place.node])
-    write_atomically(_status_file(folder, place.node), "")
-    command = node_command(backend, folder, place.node)
-    with subprocess.Popen(command, env=os.environ, stdin=subprocess.PIPE) as agent:
-        _watch(agent, Mailbox(folder), place.node, time.monotonic() + save_after_seconds)
-    write_atomically(_status_file(folder, place.node), str(agent.returncode))
-    if agent.returncode:
-        raise RunFailed(f"The agent exited with {agent.returncode}")
-
-
-def _watch(agent: subprocess.Popen[bytes], mailbox: Mailbox, node: int, save_at: float) -> None:
-    """Returns when the agent has ended, or has nothing to do and nobody to give it more."""
-    pulse, heard_at = "", time.monotonic()
-    while agent.poll() is None:
-        time.sleep(0.25)
-        order, state = mailbox.order(), mailbox.state(node)
-        if time.monotonic() > save_at and order and order.job_file:
-            JobFile.model_validate_json(order.job_file.read_bytes()).stop_file.touch()
-        file = mailbox.folder / _PULSE_FILE
-        latest = file.read_text() if file.exists() else ""
-        is_busy = state and set(state.statuses.values()) == {None}
-        if latest != pulse or is_busy:
-            pulse, heard_at = latest, time.monotonic()
-        elif time.monotonic() - heard_at > _ABANDONED_SECONDS:
-            return
-
-
-def _status_file(folder: Path, node: int) -> Path:
-    """Empty while the node runs, and then its exit status."""
-    return folder / f"node{node}.status"
-
-
-def _host_file(folder: Path, node: int) -> Path:
-    return folder / f"node{node}.host"
 
 
 def _job_name(folder: Path) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from seatrial.core.events import Committed, Event, Finished, Interrupted, Isolated, Peak, Ready
 from seatrial.core.faults import FaultSpec
-from seatrial.core.jobs import JobFile, TrainJob
+from seatrial.core.job_file import JobFile
+from seatrial.core.jobs import TrainJob
 from seatrial.launch.attempt import Attempt, Listener
 from seatrial.launch.nodes import Nodes, nodes_of, require_all
 from seatrial.launch.roster import Roster

@@ -1,6 +1,6 @@
 """A pre-norm decoder, or the part of one that a rank holds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -83,6 +83,16 @@ class Decoder(nn.Module):
             self.head = ScoreHead(shape) if shape.is_scorer else Head(shape, split.tensor)
             if shape.is_tied and split.is_first:
                 self.head.weight = self.embed.weight
+
+    @classmethod
+    def loaded(cls, shape: Shape, read: Callable[[str, Sequence[int]], Tensor]) -> "Decoder":
+        """The whole model, ready to be evaluated. `read` gives a weight by its name and size."""
+        with torch.device("meta"):
+            model = cls(shape)
+        weights = {held.name: read(held.name, held.parameter.shape) for held in model.held()}
+        weights.setdefault("head.weight", weights["embed.weight"])
+        model.load_state_dict(weights, assign=True)
+        return model.eval()
 
     def forward(
         self, x: Tensor, targets: Targets | None = None, visibility: Visibility | None = None

@@ -57,13 +57,8 @@ def is_our_model(folder: Path) -> bool:
 def read_model(folder: Path) -> tuple[Decoder, int]:
     """The model, ready to be evaluated, and the length of its context."""
     shape, context = shape_in(folder)
-    with torch.device("meta"):
-        model = Decoder(shape)
     with open_weights(folder, shape) as read:
-        weights = {held.name: read(held.name, held.parameter.shape) for held in model.held()}
-    weights.setdefault("head.weight", weights["embed.weight"])
-    model.load_state_dict(weights, assign=True)
-    return model.eval(), context
+        return Decoder.loaded(shape, read), context
 
 
 @contextmanager

@@ -17,10 +17,11 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext
 from torch.distributed.elastic.multiprocessing.api import RunProcsResult, SignalException
 
 from seatrial.backends.registry import load_backend
-from seatrial.core.jobs import JobFile, TrainJob
+from seatrial.core.job_file import JobFile
+from seatrial.core.jobs import TrainJob
 from seatrial.core.mailbox import Mailbox, NodeState
 from seatrial.worker.engine.library import load_deepspeed
-from seatrial.worker.process import run_rank
+from seatrial.worker.process import restore_signals, run_rank
 
 _POLL_SECONDS = 0.05
 # After one rank fails, the rest get this long to fail too, in case no launcher ends them.
@@ -108,8 +109,7 @@ def _attend(ranks: ForkedRanks, mailbox: Mailbox, node: int, state: NodeState) -
                         os.kill(ranks.pids()[local], signal.SIGTERM)
     finally:
         ranks.close()
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
-            signal.signal(number, signal.SIG_DFL)
+        restore_signals()
 
 
 def _kills_for_memory() -> int:

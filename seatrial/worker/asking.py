@@ -7,8 +7,9 @@ from functools import partial
 import torch
 
 from seatrial.core.events import Finished, Scored
+from seatrial.core.files import write_records
 from seatrial.core.jobs import AskJob
-from seatrial.core.lessons import Answer, Text, write_records
+from seatrial.core.lessons import Answer, Text
 from seatrial.model.decoder import Decoder
 from seatrial.model.huggingface import read_model
 from seatrial.model.objectives import padded, text_scores

@@ -5,6 +5,7 @@ import traceback
 import torch
 from torch import nn
 
+from seatrial.core.errors import first_line
 from seatrial.core.events import Warned
 from seatrial.core.jobs import TrainJob
 from seatrial.model.decoder import Decoder
@@ -13,8 +14,7 @@ from seatrial.worker.rank import Rank
 
 def compile_blocks(model: Decoder, job: TrainJob, rank: Rank) -> bool:
     """All ranks compile, or none does. The time counts as start-up, not as a step."""
-    # ZeRO-3's hooks gather weights in the middle of a block, which no graph can hold.
-    problem = "under ZeRO-3" if job.layout.zero == 3 else None
+    problem = None if job.layout.can_compile else "under ZeRO-3"
     if rank.backend.capabilities.emulates:  # compiled code would skip the roundings
         problem = "the arithmetic is emulated"
     problem = problem or _compiler_problem(rank.device)
@@ -36,7 +36,7 @@ def _compiler_problem(device: torch.device) -> str | None:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
     except Exception as error:  # no C++ compiler, no Triton, or an unsupported device
         traceback.print_exc()
-        return str(error).strip().splitlines()[0]
+        return first_line(error)
     return None
 
 

@@ -63,6 +63,7 @@ class _Training:
             else Feed(job, batch, rank.device)
         )
         self.feed = stack.enter_context(closing(feed))
+        self.last_to_save = job.trunk.fork if job.trunk else job.steps
         self.checkpoints = None
         if saving := job.checkpointing or job.trunk:
             self.checkpoints = stack.enter_context(closing(Checkpoints(engine, saving)))
@@ -73,8 +74,43 @@ class _Training:
         self.stepper = Stepper(engine, self.feed, meter, self.guard, self.saboteur, must_stop)
 
     def run(self) -> Ending:
-        job, emit, step = self.job, self.rank.emit, self._load()
-        tensor_gib, picks = None, job.export and job.export.keeps_best
+        job, emit, step = self.job, self.rank.emit, self._begin()
+        keeps_best = job.export and job.export.keeps_best
+        while step < job.steps:
+            step += 1
+            event, stopping = self.stepper.take(step)
+            emit(event)
+
+            response, warning = self.guard.respond(event)
+            if warning:
+                emit(warning)
+            if response == "diverged":
+                self._await_checkpoint()  # the next job may share its trunk
+                return "diverged"
+            if response == "rollback":
+                step = self._load()
+                emit(RolledBack(job=job.name, step=step))
+                continue
+            if event.trouble in ("nan", "zero_loss"):
+                continue  # the weights may be at fault, so a save or a stop waits for a sound step
+
+            validates = step < job.steps and _is_due(step, job.val_every)
+            if validates and keeps_best:  # before the save, or a resumed run would miss this one
+                self._validate(step)
+            self._save_if_due(event, stopping)
+            if stopping:
+                return "interrupted"
+            if validates and not keeps_best:
+                self._validate(step)
+            if self.remixer and (remixed := self.remixer.after(step)):
+                emit(remixed)
+            if job.exam and step < job.steps and _is_due(step, job.exam.every):
+                emit(examine_weights(self.engine, job.exam, step))
+        return self._finish()
+
+    def _begin(self) -> int:
+        """Returns the step that the weights hold."""
+        job, emit, step, tensor_gib = self.job, self.rank.emit, self._load(), None
         if step == 0 and job.fingerprint and isinstance(self.feed, Feed):
             tensor_gib = take_fingerprint(self.engine, self.feed, job.fingerprint)
         layout, compiled = job.describe_layout(), self.engine.compiled
@@ -83,39 +119,12 @@ class _Training:
         )
         if step == 0 and job.start:
             emit(validate(self.engine, self.feed, 0))
-        while step < job.steps:
-            event, stopping = self.stepper.take(step := step + 1)
-            emit(event)
-            response, warning = self.guard.respond(event)
-            if warning:
-                emit(warning)
-            if response == "diverged":
-                self._await_checkpoint()  # the next job may share its trunk
-                return "diverged"
-            if response == "rollback":
-                emit(RolledBack(job=job.name, step=(step := self._load())))
-                continue
-            if event.trouble in ("nan", "zero_loss"):
-                continue  # the weights may be at fault, so a save or a stop waits for a sound step
-            is_due = step < job.steps and _is_due(step, job.val_every)
-            if is_due and picks:  # before the save, or a resumed run would miss this candidate
-                self._validate(step)
-            self._save_if_due(event, stopping)
-            if stopping:
-                return "interrupted"
-            if is_due and not picks:
-                self._validate(step)
-            if self.remixer and (remixed := self.remixer.after(step)):
-                emit(remixed)
-            if job.exam and step < job.steps and _is_due(step, job.exam.every):
-                emit(examine_weights(self.engine, job.exam, step))
-        return self._finish()
+        return step
 
     def _load(self) -> int:
         """The newest whole checkpoint, else the initial weights. Returns the step."""
         with self.rank.vitals.unhurried():
-            latest = self.job.trunk.fork if self.job.trunk else self.job.steps
-            manifest = self.checkpoints.load_newest(latest) if self.checkpoints else None
+            manifest = self.checkpoints.load_newest(self.last_to_save) if self.checkpoints else None
             if manifest is None:
                 state.initialise(self.engine)
         self.guard.resume(manifest.position if manifest else None)
@@ -123,9 +132,8 @@ class _Training:
 
     def _save_if_due(self, event: Step, stopping: bool) -> None:
         job, step, saving = self.job, event.step, self.job.checkpointing or self.job.trunk
-        last = job.trunk.fork if job.trunk else job.steps
-        is_due = saving and (stopping or step == last or _is_due(step, saving.every))
-        if not (self.checkpoints and is_due and step <= last):
+        is_due = saving and (stopping or step == self.last_to_save or _is_due(step, saving.every))
+        if not (self.checkpoints and is_due and step <= self.last_to_save):
             return
         position = Position(
             seed=job.seed,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.jobs import TrainJob
 from seatrial.core.layout import Layout
+from seatrial.model.decoder import Held
 from seatrial.model.split import Axis, Split
 
 
@@ -23,6 +24,9 @@ class Mesh:
     """The ranks that hold the same experts."""
     ends: Axis
     """The first and the last stage, which share a tied embedding."""
+
+    def replicas_of(self, held: Held) -> Axis:
+        return self.expert_data if held.is_expert else self.data
 
 
 def mesh_of(job: TrainJob) -> Mesh:

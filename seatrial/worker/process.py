@@ -14,8 +14,10 @@ import torch
 
 from seatrial.backends.registry import load_backend
 from seatrial.core.errors import BadInput, RunFailed, SeatrialError
-from seatrial.core.events import EventWriter, Failed, event_file
-from seatrial.core.jobs import AskJob, DoctorJob, JobFile, TrainJob
+from seatrial.core.event_files import EventWriter, event_file
+from seatrial.core.events import Failed
+from seatrial.core.job_file import JobFile
+from seatrial.core.jobs import AskJob, DoctorJob, TrainJob
 from seatrial.core.lifeline import DEFAULTED_VARIABLES
 from seatrial.core.secrets import redact
 from seatrial.worker.asking import ask
@@ -33,8 +35,7 @@ def run_rank(work: JobFile, index: int) -> None:
     """In a process that was just forked. It never returns."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, signal.SIG_DFL)
+    restore_signals()
     events = event_file(work.folder, work.attempt, index)
     with events.with_suffix(".log").open("ab") as log:
         os.dup2(log.fileno(), 1)
@@ -53,12 +54,17 @@ def run_rank(work: JobFile, index: int) -> None:
     os._exit(status)
 
 
+def restore_signals() -> None:
+    """Elastic sets handlers of its own for these when it starts ranks."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def _take_jobs(whole: JobFile, number: int, emit: EventWriter) -> None:
     work, index, vitals = whole.lane_of(number), number % whole.lane_size, Vitals()
     vitals.beat_into(whole.beat_file(number))
     signalled = threading.Event()
-    # Other jobs have nothing to save, and may die at once.
-    if any(isinstance(job, TrainJob) and job.checkpointing for job in work.jobs):
+    if work.saves_when_stopped:
         signal.signal(signal.SIGTERM, lambda *_: signalled.set())
     _set_environment(work, index)
     rank = join_ranks(whole, number, emit, vitals)

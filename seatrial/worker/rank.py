@@ -12,7 +12,7 @@ from seatrial.backends.protocol import Backend
 from seatrial.backends.registry import find_hardware, load_backend
 from seatrial.core.errors import BadInput
 from seatrial.core.events import Event, Joined
-from seatrial.core.jobs import JobFile, Place
+from seatrial.core.job_file import JobFile, Place
 from seatrial.core.spec import Record
 from seatrial.worker.vitals import Vitals
 
@@ -27,7 +27,6 @@ class Rank:
     index: int = 0
     world: int = 1
     local_index: int = 0
-    local_world: int = 1
     slots: int = 1
     """How many ranks its host is divided among."""
     place: Place = field(default_factory=lambda: Place(node=0, slot=0))
@@ -70,7 +69,7 @@ def join_ranks(whole: JobFile, number: int, emit: Callable[[Event], None], vital
     """With the others of its lane."""
     work, (lane, index) = whole.lane_of(number), divmod(number, whole.lane_size)
     hardware, backend = find_hardware(work.backend), load_backend(work.backend)
-    place, world, beside = work.places[index], len(work.places), work.ranks_beside(index)
+    place, world = work.places[index], len(work.places)
     if not backend.capabilities.ranks_share_device and place.slot >= hardware.devices:
         raise BadInput(
             f"Rank {index} needs device {place.slot} of its node, which has {hardware.devices}. "
@@ -92,7 +91,6 @@ def join_ranks(whole: JobFile, number: int, emit: Callable[[Event], None], vital
         index=index,
         world=world,
         local_index=whole.ranks_beside(number).index(number),
-        local_world=len(beside),
         slots=work.slots,
         place=place,
         vitals=vitals,

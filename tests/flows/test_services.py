@@ -8,7 +8,7 @@ import pytest
 from rig.cli import TINY_TRAINING, result_in, seatrial
 from rig.data import write_corpus
 from rig.records import mlflow_runs, prefect_states
-from seatrial.core.events import history
+from seatrial.core.event_files import history
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from rig.cli import rank_process
 from rig.drills import ledger_of, same_bits, supervised, train
 from rig.jobs import tiny_job
 from seatrial.core.errors import RunFailed
-from seatrial.core.jobs import Place
+from seatrial.core.job_file import Place
 from seatrial.core.layout import Layout
 from seatrial.core.mailbox import NodeState
 from seatrial.core.updates import Measured

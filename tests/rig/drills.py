@@ -3,7 +3,7 @@
 from safetensors.torch import load_file
 
 from rig.layouts import job_named
-from seatrial.core.events import history
+from seatrial.core.event_files import history
 from seatrial.core.faults import Fault, FaultSpec
 from seatrial.core.jobs import Checkpointing
 from seatrial.launch.spec import Cluster

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from rig.cli import environment
-from seatrial.core.events import history
+from seatrial.core.event_files import history
 from seatrial.stages.train.ledger import Ledger
 
 

@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from rig.jobs import run
 from rig.layouts import SHAPES, job_named
 from seatrial.core.errors import BadInput
-from seatrial.core.events import Warned, history
+from seatrial.core.event_files import history
+from seatrial.core.events import Warned
 from seatrial.core.jobs import Checkpointing
 
 pytestmark = pytest.mark.slow

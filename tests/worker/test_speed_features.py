@@ -5,7 +5,8 @@ import pytest
 from rig.jobs import run
 from rig.layouts import job_named, worst_errors
 from rig.oracle import train_plainly
-from seatrial.core.events import Warned, history
+from seatrial.core.event_files import history
+from seatrial.core.events import Warned
 from seatrial.launch.nodes import kept_warm
 from seatrial.stages.train.metrics import final_findings
 

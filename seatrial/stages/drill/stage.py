@@ -3,7 +3,8 @@
 from pathlib import Path
 from statistics import fmean
 
-from seatrial.core.events import Interrupted, Warned, history
+from seatrial.core.event_files import history
+from seatrial.core.events import Interrupted, Warned
 from seatrial.core.faults import FaultKind, FaultSpec, Receipt
 from seatrial.core.files import write_csv
 from seatrial.core.jobs import TrainJob

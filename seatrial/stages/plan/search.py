@@ -45,7 +45,7 @@ class Problem:
         return sum(peak_bytes(load, self.machine.profile.is_host).values())
 
     def workload(self, layout: Layout, micro_batch: int) -> Workload:
-        compiled = self.compiled and layout.zero != 3
+        compiled = self.compiled and layout.can_compile
         sizes = (self.shape, self.seq_len, self.global_batch, micro_batch)
         return Workload(*sizes, self.precision, layout, compiled)
 

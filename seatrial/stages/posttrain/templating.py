@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from seatrial.core.chat import encode, without_system_turn, written_out
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, first_line
 from seatrial.core.files import write_atomically
 from seatrial.core.lessons import Text
 from seatrial.core.prefixes import common_length
@@ -55,7 +55,7 @@ class Chat:
             ):
                 raise ValueError("its files are missing, or name no end mark")
         except Exception as error:  # transformers', or tokenizers' bare class
-            reason = str(error).strip().splitlines()[0]
+            reason = first_line(error)
             raise BadInput(f"The tokenizer in {model} cannot be loaded: {reason}.") from None
         opens = self._tokenizer.encode("A")[0] == self._tokenizer.bos_token_id
         own = read_template(template) if template else self._tokenizer.chat_template

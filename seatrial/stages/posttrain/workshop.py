@@ -8,10 +8,10 @@ from pathlib import Path
 
 from seatrial.core.errors import Diverged
 from seatrial.core.events import Event, Scored
-from seatrial.core.files import sha256_of
+from seatrial.core.files import sha256_of, write_records
 from seatrial.core.jobs import AskJob, Export, TrainJob
 from seatrial.core.layout_rules import divisors, micro_batch_for
-from seatrial.core.lessons import Answer, Lesson, Text, Tuning, write_records
+from seatrial.core.lessons import Answer, Lesson, Text, Tuning
 from seatrial.core.model_config import shape_in
 from seatrial.core.results import Findings
 from seatrial.core.store import key_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from seatrial.backends.registry import find_hardware, load_backend
 from seatrial.core.jobs import TrainJob
 from seatrial.core.layout import Layout
-from seatrial.core.layout_rules import divisors
+from seatrial.core.layout_rules import divisors, largest_divisor
 from seatrial.launch.spec import Cluster
 
 # Twice the devices make a small model about 1.7 times as fast.
@@ -70,6 +70,5 @@ def _effort(chain: Sequence[TrainJob]) -> float:
 
 
 def _on(ranks: int, job: TrainJob) -> TrainJob:
-    share = job.global_batch // ranks
-    micro_batch = max(size for size in divisors(share) if size <= job.micro_batch)
+    micro_batch = largest_divisor(job.global_batch // ranks, up_to=job.micro_batch)
     return job.model_copy(update={"layout": Layout(dp=ranks), "micro_batch": micro_batch})

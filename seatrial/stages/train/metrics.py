@@ -7,7 +7,8 @@ from statistics import fmean
 import numpy as np
 
 from seatrial.core.errors import RunFailed
-from seatrial.core.events import Routing, Step, attempts_in
+from seatrial.core.event_files import attempts_in
+from seatrial.core.events import Routing, Step
 from seatrial.core.files import write_atomically, write_csv
 from seatrial.core.jobs import TrainJob
 from seatrial.core.results import Findings
@@ -63,33 +64,10 @@ def final_findings(job: TrainJob, ledger: Ledger, out: Path) -> Findings:
         **_speed(job, ledger),
         **stability_metrics(ledger),
     }
-    files = {
-        "train/steps": write_csv(
-            out / "steps.csv",
-            [
-                "step",
-                "loss",
-                "grad_norm",
-                "lr",
-                "seconds",
-                *(ledger.steps[0].notes if ledger.steps else ()),
-            ],
-            [
-                (s.step, s.loss, s.grad_norm, s.lr, s.seconds, *s.notes.values())
-                for s in ledger.steps
-            ],
-        ),
-        "train/validation": write_csv(
-            out / "validation.csv", ["step", "loss"], ledger.validations.items()
-        ),
-    }
+    files = _tables(job, ledger, out)
     if ledger.attempts and attempts_in(out):
         files["train/timeline"] = out / "timeline.json"
         write_atomically(files["train/timeline"], timeline_of(out, job.ranks).model_dump_json())
-    if job.exam and (scores := {at: exam_scores(job, at) for at in sorted(ledger.exams)}):
-        names = list(dict.fromkeys(name for found in scores.values() for name in found))
-        rows = [(at, *map(found.get, names)) for at, found in scores.items()]
-        files["train/exams"] = write_csv(out / "exams.csv", ["step", *names], rows)
     if job.checkpointing and job.checkpointing.folder.exists():
         files["train/checkpoints"] = job.checkpointing.folder
     if job.fingerprint and job.fingerprint.exists():
@@ -104,15 +82,7 @@ def final_findings(job: TrainJob, ledger: Ledger, out: Path) -> Findings:
             files["train/model"] = job.export.folder
     if routings := [step.routing for step in ledger.steps if step.routing and not step.trouble]:
         measured |= _routing(routings)
-        files["train/experts"] = write_csv(
-            out / "experts.csv",
-            ["step", *_routing(routings[:1]), *(f"load_{n}" for n in range(job.shape.experts))],
-            [
-                (s.step, *_routing([s.routing]).values(), *s.routing.load)
-                for s in ledger.steps
-                if s.routing
-            ],
-        )
+        files["train/experts"] = _experts_table(job, ledger, out)
     if job.profile and (traces := sorted(job.profile.glob(trace_file(Path(), 0, "*").name))):
         splits = [step_seconds(trace) for trace in traces]
         measured |= {f"profile/{part}_seconds": fmean(s[part] for s in splits) for part in PARTS}
@@ -128,6 +98,28 @@ def check_peak(findings: Findings) -> None:
             "TFLOP/s, so that peak is wrong. If the device was busy while it was measured, run "
             "again with another out when it is idle."
         )
+
+
+def _tables(job: TrainJob, ledger: Ledger, out: Path) -> dict[str, Path]:
+    steps, validations = ledger.steps, ledger.validations.items()
+    header = ["step", "loss", "grad_norm", "lr", "seconds", *(steps[0].notes if steps else ())]
+    rows = [(s.step, s.loss, s.grad_norm, s.lr, s.seconds, *s.notes.values()) for s in steps]
+    files = {
+        "train/steps": write_csv(out / "steps.csv", header, rows),
+        "train/validation": write_csv(out / "validation.csv", ["step", "loss"], validations),
+    }
+    if job.exam and (scores := {at: exam_scores(job, at) for at in sorted(ledger.exams)}):
+        names = list(dict.fromkeys(name for found in scores.values() for name in found))
+        sittings = [(at, *map(found.get, names)) for at, found in scores.items()]
+        files["train/exams"] = write_csv(out / "exams.csv", ["step", *names], sittings)
+    return files
+
+
+def _experts_table(job: TrainJob, ledger: Ledger, out: Path) -> Path:
+    routed = [(s.step, _routing([s.routing]), s.routing.load) for s in ledger.steps if s.routing]
+    header = ["step", *routed[0][1], *(f"load_{n}" for n in range(job.shape.experts))]
+    rows = [(step, *figures.values(), *load) for step, figures, load in routed]
+    return write_csv(out / "experts.csv", header, rows)
 
 
 def _routing(steps: Sequence[Routing]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from seatrial.core.devices import DeviceProfile
 from seatrial.core.errors import BadInput, suggest
 from seatrial.core.jobs import TrainingExam, TrainJob
 from seatrial.core.layout import Layout
-from seatrial.core.layout_rules import check_layout, divisors, micro_batch_for
+from seatrial.core.layout_rules import check_layout, largest_divisor, micro_batch_for
 from seatrial.core.shape import Shape
 from seatrial.core.spec import Precision
 from seatrial.launch.spec import Cluster
@@ -116,7 +116,7 @@ class Setup:
     def point(self, name: str, shape: Shape, tokens: float, lr: float, batch: int) -> TrainJob:
         """Every layout trains the same model, so a small one starts from one rank."""
         most = micro_batch_for(self.layout, self.train.global_batch, self.train.micro_batch)
-        micro_batch = max(size for size in divisors(batch) if size <= most)
+        micro_batch = largest_divisor(batch, up_to=most)
         own = {"compile": False, "global_batch": batch, "micro_batch": micro_batch}
         train = self.train.model_copy(update=own)
         small = replace(self, layout=Layout(), train=train)
@@ -141,7 +141,7 @@ class Setup:
             return self.train.compile
         flops = steps * self.train.tokens_per_step * shape.flops_per_token(self.train.seq_len)
         repaid = self.cluster.capabilities.compile_repaid_flops
-        return self.layout.zero != 3 and flops / self.layout.ranks > repaid
+        return self.layout.can_compile and flops / self.layout.ranks > repaid
 
     def job(self, name: str, shape: Shape, steps: int, lr: float) -> TrainJob:
         train = self.train

@@ -6,7 +6,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Literal
 
-from seatrial.core.events import Event, Interrupted, Warned, history
+from seatrial.core.event_files import history
+from seatrial.core.events import Event, Interrupted, Warned
 from seatrial.core.spec import Record
 from seatrial.stages.train.ledger import Ledger
 from seatrial.stages.train.timesheet import Span, Timesheet

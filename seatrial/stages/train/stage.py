@@ -7,6 +7,7 @@ from pathlib import Path
 
 from seatrial.core.checkpoints import steps_in
 from seatrial.core.errors import Diverged, RunFailed
+from seatrial.core.event_files import history
 from seatrial.core.events import (
     Committed,
     Event,
@@ -17,7 +18,6 @@ from seatrial.core.events import (
     Step,
     Validated,
     Warned,
-    history,
 )
 from seatrial.core.faults import FaultSpec
 from seatrial.core.jobs import CheckpointSpec, Export, TrainJob

@@ -158,6 +158,5 @@ class Engine:
 
     def _counts(self, held: Held) -> bool:
         """Of the ranks that hold the same numbers, the first counts them."""
-        replicas = self.mesh.expert_data if held.is_expert else self.mesh.data
         is_own = held.shard is not None or self.mesh.split.tensor.index == 0
-        return is_own and replicas.index == 0 and not held.is_copy
+        return is_own and self.mesh.replicas_of(held).index == 0 and not held.is_copy

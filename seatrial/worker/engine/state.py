@@ -32,7 +32,7 @@ def share_of(engine: Engine, parts: Sequence[Part]) -> Iterator[tuple[str, Tenso
     """The ranks that hold a tensor take turns to yield it, so that one rank yields each."""
     mesh, tensor = engine.mesh, engine.mesh.split.tensor
     for turn, held in enumerate(engine.held):
-        replicas = mesh.expert_data if held.is_expert else mesh.data
+        replicas = mesh.replicas_of(held)
         is_mine = (
             turn % (replicas.size * tensor.size) == replicas.index * tensor.size + tensor.index
         )

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from seatrial.core.checkpoints import steps_among, verified
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, first_line
 from seatrial.core.jobs import CheckpointOrigin, ScoreJob
 from seatrial.core.model_config import shape_in
 from seatrial.model.decoder import Decoder
@@ -36,7 +36,7 @@ def load_examinee(job: ScoreJob, device: torch.device) -> Examinee:
 
         return load_outside(folder, device, dtype)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         raise BadInput(
             f"eval.model={folder} cannot be loaded as a causal model: {reason}"
         ) from error
@@ -45,13 +45,8 @@ def load_examinee(job: ScoreJob, device: torch.device) -> Examinee:
 def _from_checkpoint(folder: Path, origin: CheckpointOrigin) -> Decoder:
     if not (manifest := verified(folder, steps_among([folder.name])[0])):
         raise ValueError("the checkpoint is damaged")
-    with torch.device("meta"):
-        model = Decoder(origin.shape)
     with open_shares(folder / name for name in manifest.sha256) as (_, read):
-        weights = {held.name: read(f"weight/{held.name}") for held in model.held()}
-    weights.setdefault("head.weight", weights["embed.weight"])
-    model.load_state_dict(weights, assign=True)
-    return model.eval()
+        return Decoder.loaded(origin.shape, lambda name, _: read(f"weight/{name}"))
 
 
 def reader_of(model: Decoder) -> Callable[[Row], tuple[Tensor, Keys]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from seatrial.core import prompts
+from seatrial.core.chat import unfenced
 from seatrial.core.errors import BadInput
 from seatrial.core.exam import LETTERS, Letter, Prediction, Question, Subject, best_letter
 from seatrial.core.jobs import ScoreJob
@@ -129,7 +130,7 @@ class Sitting:
         return Prediction(
             subject=subject.handle,
             id=question.id,
-            prompt=first.prompt.replace("\ufdd0", ""),
+            prompt=unfenced(first.prompt),
             prediction=chosen[0],
             answer=question.answer,
             logprobs={x: logprob[one] for x, one in zip(LETTERS, first.letters, strict=True)},

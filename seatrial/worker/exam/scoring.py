@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import accumulate
 
 from seatrial.core.events import Finished, Scored
-from seatrial.core.files import write_atomically
+from seatrial.core.files import write_records
 from seatrial.core.jobs import Part, ScoreJob
 from seatrial.core.spec import Record
 from seatrial.worker.exam.likelihood import GivesNaN
@@ -34,7 +34,7 @@ def sit(job: ScoreJob, rank: Rank, may_give_nan: bool = False) -> None:
         answers: Sequence[Record] = []
         with suppress(*[GivesNaN] * may_give_nan):
             answers = answer(part)
-        write_atomically(part.file, "".join(one.model_dump_json() + "\n" for one in answers))
+        write_records(part.file, answers)
         # The other ranks are taken to keep pace.
         rank.emit(Scored(job=job.name, done=total - left + left * done // own, total=total))
     # Not in a collective, which would time out behind a rank with more to do.

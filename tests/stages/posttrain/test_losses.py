@@ -7,9 +7,10 @@ from rig.chats import save_chat_model, turn
 from rig.data import prose
 from rig.jobs import tiny_job
 from rig.layouts import run_by_size
+from seatrial.core.files import write_records
 from seatrial.core.jobs import Export
 from seatrial.core.layout import Layout
-from seatrial.core.lessons import Lesson, Tuning, write_records
+from seatrial.core.lessons import Lesson, Tuning
 from seatrial.core.model_config import shape_in
 from seatrial.model.huggingface import read_model
 from seatrial.model.objectives import padded, text_scores
