@@ -24,12 +24,16 @@ def load_deepspeed() -> Any:
     finally:
         for name in hidden:
             del sys.modules[name]
-    # ZeRO imports this class only to see that ours is not it, which loads all of torch's compiler.
-    muon = ModuleType("deepspeed.runtime.zero.muon.muon_optimizer")
-    vars(muon)["MuonWithAuxAdam"] = type("MuonWithAuxAdam", (), {})
-    sys.modules.setdefault(muon.__name__, muon)
+    # ZeRO imports these for an optimizer that is not ours, which loads all of torch's compiler.
+    _stand_in("deepspeed.runtime.zero.muon.muon_optimizer", MuonWithAuxAdam=type("Muon", (), {}))
+    _stand_in("deepspeed.runtime.zero.muon.original_muon", muon_update=None)
     # Else it compiles this op for a minute, and a killed build leaves a lock that hangs the next.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # It refuses fp16 on a device that is merely slow at it. Our backends say what they offer.
     deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
+
+
+def _stand_in(name: str, **members: object) -> None:
+    vars(module := ModuleType(name)).update(members)
+    sys.modules.setdefault(name, module)

@@ -92,3 +92,9 @@ def _greed():
     from seatrial.worker.engine.engine import Engine
 
     Engine.step = lambda *_, **__: torch.empty(2**50)
+
+
+def _no_compiler():
+    import torch
+
+    torch.compile = None
