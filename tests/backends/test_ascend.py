@@ -40,6 +40,7 @@ print(json.dumps([
 """
 
 
+@pytest.mark.slow
 def test_it_is_ascend_even_where_cuda_looks_available(monkeypatch, tmp_path):
     use_npu_smi(monkeypatch, tmp_path, TWO_910B3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

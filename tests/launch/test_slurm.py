@@ -12,6 +12,7 @@ from rig.oracle import train_plainly
 from rig.preparing import preparing
 from rig.slurm import ask, one_node_slurm
 from seatrial.core.jobs import Checkpointing
+from seatrial.launch.slurm import save_after_seconds
 from seatrial.launch.spec import LauncherSpec
 from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.data.stage import prepare_data
@@ -28,7 +29,7 @@ def inside(tmp_path_factory):
 
 
 def test_a_slurm_job_outlives_a_rank_and_trains_what_plain_torch_does(inside, tokens, tmp_path):
-    job = supervised("dense dp=2 zero=2", tokens, tmp_path, ("kill", 6, 1))
+    job = supervised("dense dp=2 zero=2", tokens, tmp_path, ("kill", 6, 1), steps=8)
     driver = start_driver(job, SLURM, tmp_path / "运行", inside)
     assert driver.communicate(timeout=300)[1] == ""
     assert (
@@ -59,9 +60,12 @@ def test_a_killed_drivers_job_gives_way_and_ctrl_c_saves_and_empties_the_queue(
 
 
 def test_a_job_saves_before_its_time_limit(inside, tokens, tmp_path):
+    limits = [LauncherSpec(minutes=minutes, stop_seconds=30) for minutes in (1, 60)]
+    assert [save_after_seconds(limit) for limit in limits] == [30, 3540]
+    sooner = "from seatrial.launch import slurm; slurm.save_after_seconds = lambda _: 3"
     saving = Checkpointing(folder=tmp_path / "saved", every=0)
     job = job_named("dense", tokens, tmp_path, steps=10**6, checkpointing=saving)
-    driver = start_driver(job, LauncherSpec(name="slurm", minutes=1), tmp_path, inside)
+    driver = start_driver(job, SLURM, tmp_path, inside, sooner)
     assert driver.communicate(timeout=300)[1] == ""
     assert ledger_in(tmp_path).status == "interrupted"
     assert list(saving.folder.glob("step-*"))

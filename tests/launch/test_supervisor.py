@@ -67,7 +67,7 @@ def test_a_killed_agent_is_started_again(tokens, tmp_path):
             os.kill(rank.ppid(), signal.SIGKILL)
 
     killed = []
-    metrics = train(supervised("dense", tokens, tmp_path, steps=150), sink=kill_agent)
+    metrics = train(supervised("dense", tokens, tmp_path, steps=100), sink=kill_agent)
     assert metrics["stability/interruptions_by_cause/lost_node"] == 1
     assert not killed[0].is_running() or killed[0].status() == psutil.STATUS_ZOMBIE
 

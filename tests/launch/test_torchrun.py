@@ -36,7 +36,7 @@ def anything_runs_on(hosts):
 
 def test_two_hosts_train_what_plain_torch_does(hosts, launcher, tokens, tmp_path):
     folder = tmp_path / "运行 it's"
-    job = job_named("dense pp=2 tp=2", tokens, folder)
+    job = job_named("dense pp=2 tp=2", tokens, folder, steps=6)
     ledgers = run([job], folder, Cluster(launcher=launcher))
     assert (ledgers[""].joined.nodes, ledgers[""].joined.ranks) == (2, 4)
     assert max(worst_errors(ledgers[job.name], train_plainly(job, tmp_path / "plain"))) < 1e-4

@@ -9,6 +9,7 @@ from seatrial.model import huggingface, loss
 from seatrial.model.huggingface import is_our_model, read_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -33,6 +34,7 @@ def test_transformers_loads_the_export_with_the_same_logits(tmp_path, changes):
     torch.testing.assert_close(ours.logits(tokens), theirs(tokens).logits, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_large_model_is_written_in_several_files_that_load_as_one(tmp_path, monkeypatch):
     whole, _ = read_model(write_untrained(tmp_path / "whole", TINY))
     monkeypatch.setattr(huggingface, "BYTES_A_FILE", 20_000)
@@ -43,6 +45,7 @@ def test_a_large_model_is_written_in_several_files_that_load_as_one(tmp_path, mo
     torch.testing.assert_close(theirs, whole.logits(tokens))
 
 
+@pytest.mark.slow
 def test_an_export_that_transformers_saved_again_is_left_to_transformers(tmp_path):
     write_untrained(tmp_path / "ours", TINY)
     AutoModelForCausalLM.from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "again")

@@ -6,6 +6,8 @@ from rig.chats import save_chat_model
 from seatrial.core.errors import BadInput
 from seatrial.model.huggingface import read_model
 
+pytestmark = pytest.mark.slow
+
 LLAMA_3 = {
     "rope_type": "llama3",
     "rope_theta": 500.0,

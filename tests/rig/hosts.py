@@ -77,11 +77,11 @@ supervise(TrainJob.model_validate_json(job), cluster, Path(folder), lambda event
 """
 
 
-def start_driver(job, launcher, folder, prefix=(), **variables):
-    """Launches a job from a process of its own, which a test can interrupt or kill."""
+def start_driver(job, launcher, folder, prefix=(), first="", **variables):
+    """Launches a job from a process that a test can kill. It runs the code in `first` before."""
     arguments = [job.model_dump_json(), launcher.model_dump_json(), folder]
     return subprocess.Popen(
-        [*prefix, sys.executable, "-P", "-c", _DRIVER, *arguments],
+        [*prefix, sys.executable, "-P", "-c", first + _DRIVER, *arguments],
         env=environment(**variables),
         stderr=subprocess.PIPE,
         text=True,

@@ -46,15 +46,30 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("layouts")
 
 
+def job_of(case, tokens, folder):
+    """Half precision has longer, to show that it learns. Two passes accumulate as well as four."""
+    changes = {"steps": 20 if case in HALF else 6}
+    if ("tp=" in case or "sp=" in case) and "dp=" not in case:
+        changes["micro_batch"] = 4
+    return job_named(case, tokens, folder, **changes)
+
+
 @pytest.fixture(scope="module")
 def reference(tokens, folder):
-    trained = {m: train_plainly(job_named(m, tokens, folder), folder / m) for m in SHAPES}
-    return lambda case: trained[case.split()[0]]
+    trained = {}
+
+    def of(case):
+        job = job_of(case, tokens, folder)
+        if (name := f"plain {case.split()[0]} {job.steps}") not in trained:
+            trained[name] = train_plainly(job, folder / name)
+        return trained[name]
+
+    return of
 
 
 @pytest.fixture(scope="module")
 def ledgers(tokens, folder):
-    return run_by_size([job_named(case, tokens, folder) for case in EXACT + HALF], folder)
+    return run_by_size([job_of(case, tokens, folder) for case in EXACT + HALF], folder)
 
 
 @pytest.mark.parametrize("case", EXACT)

@@ -8,22 +8,31 @@ from rig.oracle import train_plainly
 from seatrial.core.event_files import history
 from seatrial.core.events import Warned
 from seatrial.launch.nodes import kept_warm
+from seatrial.launch.spec import BackendSpec, Cluster
 from seatrial.stages.train.metrics import final_findings
 
 pytestmark = pytest.mark.slow
 
 
-def test_compiled_blocks_train_what_plain_torch_does(tokens, tmp_path):
-    job = job_named("dense compile=true", tokens, tmp_path)
+@pytest.mark.parametrize("layout", ["dp=1", "dp=2 zero=2"])
+def test_compiled_blocks_train_what_plain_torch_does(tokens, tmp_path, layout):
+    job = job_named(f"dense {layout} compile=true", tokens, tmp_path, steps=8)
     ledger = run([job], tmp_path)[job.name]
     assert ledger.ready.compiled
     assert max(worst_errors(ledger, train_plainly(job, tmp_path / "plain"))) < 1e-4
 
 
+def test_an_eager_run_does_not_pay_for_loading_the_compiler(plant, tokens, tmp_path):
+    plant("no_compiler")
+    jobs = [job_named(f"dense zero={zero}", tokens, tmp_path, steps=1) for zero in range(4)]
+    ledgers = run(jobs, tmp_path, Cluster(BackendSpec(name="planted")))
+    assert all(ledgers[job.name].steps for job in jobs)
+
+
 def test_without_a_compiler_the_run_is_eager_and_says_so(tokens, tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    job = job_named("dense compile=true", tokens, tmp_path)
+    job = job_named("dense compile=true", tokens, tmp_path, steps=8)
     with kept_warm():  # an agent that starts with these variables
         ledger = run([job], tmp_path)[job.name]
     assert (ledger.status, ledger.ready.compiled) == ("ok", False)

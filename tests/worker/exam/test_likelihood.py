@@ -52,6 +52,7 @@ def examinee(tmp_path_factory):
 TEXTS = st.tuples(st.lists(st.integers(1, 2), min_size=2, max_size=7), st.integers(0, 6))
 
 
+@pytest.mark.slow
 @given(st.lists(TEXTS, min_size=1, max_size=8), st.integers(1, 20))
 def test_any_texts_score_together_as_they_do_alone(examinee, texts, batch_tokens):
     wanted = [Continuation(tuple(text), min(n, len(text) - 1), False) for text, n in texts]

@@ -14,6 +14,8 @@ from seatrial.core.exam import Question
 from seatrial.stages.data.tokenizer import train_tokenizer
 from seatrial.worker.exam.outside import load_outside
 
+pytestmark = pytest.mark.slow
+
 CHAT = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"

@@ -7,6 +7,8 @@ from rig.data import prose
 from rig.exams import Plain, save_model, sit
 from seatrial.core.tasks import Item, Task
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = "问：天\n答：地\n\n"
 
 
