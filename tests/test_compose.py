@@ -27,6 +27,7 @@ def test_a_list_takes_one_word_or_chinese_words(typed, subjects):
     assert compose([f"eval.subjects={typed}"]).eval.subjects == subjects
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file",
     sorted(set(REPOSITORY.glob("conf/*/*.yaml")) - set(REPOSITORY.glob("conf/ablation/*"))),
@@ -83,3 +84,15 @@ def test_the_command_to_carry_on_covers_the_whole_multirun():
 @pytest.mark.parametrize("typed", ["nan", "[nan]"])
 def test_nan_is_a_faults_name(typed):
     assert compose([f"drill.faults={typed}"]).drill.faults == ("nan",)
+
+
+@pytest.mark.parametrize("pieces", ["{key}=a:3 {key}=b:1", "{key}.a=3 +{key}.b=1"])
+@pytest.mark.parametrize("key", ["train.mix", "data.text_key"])
+def test_a_mapping_in_pieces_is_the_whole_one(key, pieces):
+    assert compose(pieces.format(key=key).split()) == compose([f"{key}={{a:3,b:1}}"])
+
+
+def test_no_override_outlives_its_spec():
+    plain = compose([])
+    assert compose(["train.optimizer.warmup=0.5", "train={lr:0.25}"]).train.lr == 0.25
+    assert compose([]) == plain
