@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from seatrial.core.errors import Diverged, RunFailed
-from seatrial.stages.pilot.bench import Bench
+from seatrial.core.updates import Notice, Sink
+from seatrial.stages.pilot.bench import BASELINE, Bench
 from seatrial.stages.pilot.effects import Noise, effect_of
-from seatrial.stages.pilot.record import Check, Effect
+from seatrial.stages.pilot.record import Check
+from seatrial.stages.pilot.selection import Selection
 from seatrial.stages.pilot.spec import PilotSpec
 from seatrial.stages.pilot.variants import Variant
 from seatrial.stages.scaling.law import Law, Observation
@@ -16,14 +18,24 @@ _WAY_PAST = (
 )
 
 
-def confirm(final: Variant, plain: Variant, bench: Bench, noise: Noise | None) -> Effect | None:
-    """What short runs favour, long ones may not. None if the pilots changed nothing."""
+def confirmed(
+    chosen: Selection, spec: PilotSpec, bench: Bench, noise: Noise | None, sink: Sink
+) -> Selection:
+    """What short runs favour, long ones may not. A rate chosen by the user or an exam stays."""
+    usual = next((r for r in chosen.rates if r.name == BASELINE and spec.rank_by == "loss"), None)
+    final, rate = chosen.final, usual or chosen.rate
+    plain = Variant("final, unpiloted", "", rate.lr_factor, has_trials_seed=True)
     is_same = replace(plain, name=final.name) == final
     bench.train([final] if is_same else [final, plain], "checking the final recipe")
     if is_same:
-        return None
+        return chosen
     about = "all of the pilots' choices, on the ladder's longest runs"
-    return effect_of(final.name, about, bench.losses(final.name), bench.losses(plain.name), noise)
+    effect = effect_of(final.name, about, bench.losses(final.name), bench.losses(plain.name), noise)
+    chosen = replace(chosen, effects=chosen.effects | {final.name: effect})
+    if effect.outcome != "worse":
+        return chosen
+    sink(Notice("The pilots' choices did worse on longer runs, and were dropped."))
+    return replace(chosen, rate=rate, final=plain, adopted=chosen.adopted & {rate.name})
 
 
 def checks_of(

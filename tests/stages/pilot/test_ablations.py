@@ -49,7 +49,7 @@ def test_an_override_with_several_values_makes_an_arm_of_each(tmp_path, text):
         ("baseline: [model.tied=true]", "Rename it"),
         ("a: [[model.tied=true]]", "no list of overrides"),
         ("a: [model.layers=range(1,500)]", "arm a"),
-        ("[" * 9999, "cannot be read"),
+        ("- " * 9999, "cannot be read"),
     ],
     ids=range(13),
 )

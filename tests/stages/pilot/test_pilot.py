@@ -8,7 +8,7 @@ from seatrial.core.results import Result
 from seatrial.core.updates import PointEnded
 from seatrial.report.figures import headline_figures
 from seatrial.stages.data.stage import prepare_data
-from seatrial.stages.pilot import stage
+from seatrial.stages.pilot import selection
 from seatrial.stages.pilot.gate import objection
 from seatrial.stages.pilot.record import PilotRecord
 from seatrial.stages.pilot.spec import PilotSpec
@@ -97,7 +97,7 @@ def test_the_gate_objects_to_a_bad_miss_and_to_a_diverged_recipe(pilot):
 
 
 def test_a_choice_that_does_worse_on_the_ladder_is_dropped(pilot, monkeypatch):
-    monkeypatch.setattr(stage, "_best_rate", lambda rates, *_: rates[0])  # as if they had misled
+    monkeypatch.setattr(selection, "_best_rate", lambda rates, *_: rates[0])  # as if misled
     given = [*PLAIN, "pilot.lr_factors=[1e-3,1]", "train.global_batch=4"]
     ladder = ["scaling.widths=[32]", "scaling.tokens=[4000]"]
     pilots, _ = pilot("dropped", *given, *ladder, law=Law("tied", 3, 0, 0, 1, 1, 0, 0))
