@@ -1,30 +1,23 @@
 """`seatrial plan`, and `seatrial scaling` on a table. They train nothing and start no server."""
 
-import shlex
 import sys
-import tempfile
-from pathlib import Path
 
-from seatrial.backends.registry import find_hardware
-from seatrial.core.devices import DeviceProfile, find_profile, profile_reported_as
 from seatrial.core.errors import BadInput
 from seatrial.core.files import check_writable, write_atomically
 from seatrial.core.results import CONFIG_FILE, RESULT_FILE, Findings, Result
-from seatrial.core.secrets import redact
 from seatrial.core.updates import Notice, Sink, Update
-from seatrial.launch.turns import turn
 from seatrial.report.plan import print_plan
 from seatrial.report.summary import print_summary
 from seatrial.report.terminal import say
-from seatrial.stages.doctor.profile import chosen_profile, home_profile_file
-from seatrial.stages.doctor.stage import every_device, examine
-from seatrial.stages.plan.runs import predict_runs, read_runs
+from seatrial.stages.plan.predictions import predict_runs
+from seatrial.stages.plan.runs import read_runs
 from seatrial.stages.plan.stage import NothingFits
 from seatrial.stages.scaling.stage import fit_table
+from seatrial.stages.trial.checkup import profile_to_plan_for
 from seatrial.stages.trial.planning import dry_run
 from seatrial.stages.trial.preflight import vocab_of
 from seatrial.stages.trial.reuse import with_recipe
-from seatrial.stages.trial.spec import Request, TrialSpec
+from seatrial.stages.trial.spec import Request
 
 
 def run_plan(request: Request) -> int:
@@ -37,7 +30,8 @@ def run_plan(request: Request) -> int:
             findings = predict_runs(read_runs(spec.plan.runs), out / "plan")
         else:
             hidden = spec.model.hidden or spec.scaling.candidates[0]
-            findings = dry_run(request, hidden, vocab_of(spec), _profile(spec), out / "plan", sink)
+            vocab, profile = vocab_of(spec), profile_to_plan_for(spec, say)
+            findings = dry_run(request, hidden, vocab, profile, out / "plan", sink)
     except NothingFits as failure:
         findings, error = failure.findings, str(failure)
     device = findings.environment.get("plan_device")
@@ -82,27 +76,6 @@ def _begin(request: Request, what: str) -> tuple[list[str], Sink]:
     return notices, sink
 
 
-def _profile(spec: TrialSpec) -> DeviceProfile:
-    """The user's, the doctor's, or the datasheet's. A device with none is measured now."""
-    cluster = spec.cluster
-    if profile := chosen_profile(spec.device, spec.home, spec.backend.name):
-        return profile
-    if emulated := cluster.capabilities.emulates:
-        return find_profile(emulated)
-    if not cluster.is_this_machine:
-        raise BadInput("The plan needs a device. Set device=NAME, or run `seatrial doctor` first.")
-    if profile := profile_reported_as(find_hardware(spec.backend.name).name):
-        return profile
-    say("No device is set, so this one is measured first. For another, set device=NAME.")
-    with (
-        turn(True, lambda: say("Waiting for another trial.")),
-        tempfile.TemporaryDirectory() as out,
-    ):
-        profile = examine(spec.doctor, cluster, every_device(cluster), Path(out)).profile
-    profile.write(home_profile_file(spec.home, spec.backend.name))
-    return profile
-
-
 def _publish(
     request: Request, findings: Findings, device: str, notices: list[str], error: str | None
 ) -> Result:
@@ -110,7 +83,7 @@ def _publish(
         status="failed" if error else "ok",
         error=error,
         stopped_in=request.command if error else None,
-        command=shlex.join(["seatrial", request.command, *map(redact, request.overrides)]),
+        command=request.command_line,
         environment={"device": device, **findings.environment},
         metrics=findings.metrics,
         basis=findings.basis,

@@ -1,7 +1,6 @@
 """Joins the stages' findings into one result, and passes updates to MLflow and the terminal."""
 
 import math
-import shlex
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,13 +8,11 @@ from pathlib import Path
 
 from seatrial.core.errors import Diverged, SeatrialError
 from seatrial.core.results import CONFIG_FILE, RESULT_FILE, Basis, Choice, Findings, Result, Status
-from seatrial.core.secrets import redact
 from seatrial.core.updates import Measured, Notice, PointEnded, PointStarted, Progress, Update
 from seatrial.launch.turns import turn
 from seatrial.report.page import write_page
 from seatrial.report.progress import ProgressDisplay
 from seatrial.report.terminal import say
-from seatrial.stages.train.spec import TrainSpec
 from seatrial.stages.trial.environment import describe_environment
 from seatrial.stages.trial.spec import Request, Stage
 from seatrial.stages.verdict.runs import NEEDED_FILES
@@ -34,7 +31,7 @@ class Logbook:
         # Until it is closed it reads as interrupted, which is the truth after a kill.
         self._result = Result(
             status="interrupted",
-            command=shlex.join(["seatrial", request.command, *map(redact, request.overrides)]),
+            command=request.command_line,
             environment={"preset": self.spec.preset_name} | describe_environment(self.spec.cluster),
         )
 
@@ -124,15 +121,14 @@ class Logbook:
             self._tracker.log_figures(path, metrics, basis)
             self._tracker.describe(path, {}, _tags(findings.environment))
 
+    def record_settings(self, settings: Mapping[str, object]) -> None:
+        """Those that the open stage runs with, though the request left them unset."""
+        self._tracker.describe(self._path, {k: v for k, v in settings.items() if v is not None}, {})
+
     def record_choices(self, choices: Mapping[str, Choice]) -> None:
         self._result.choices.update(choices)
         origins = {f"origin.{key}": choice.origin for key, choice in choices.items()}
         self._tracker.describe((), {key: choice.value for key, choice in choices.items()}, origins)
-
-    def adopt(self, train: TrainSpec) -> None:
-        """From here on, the trial runs with what the pilots chose."""
-        self.request = self.request.with_spec(train=train)
-        self.spec = self.request.spec
 
     def close(self, status: Status, error: str | None) -> None:
         out = self.request.out

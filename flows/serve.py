@@ -1,7 +1,6 @@
 """`seatrial serve`: serves the nightly trial and the weekly sweep, until it is interrupted."""
 
 import importlib
-import socket
 from collections.abc import Sequence
 from datetime import datetime
 from zoneinfo import available_timezones
@@ -12,6 +11,7 @@ from seatrial.compose import compose, requests_for
 from seatrial.core.errors import BadInput, suggest
 from seatrial.core.secrets import redact
 from seatrial.flows.prefect_server import prefect_server, users_prefect_url
+from seatrial.flows.servers import check_port
 from seatrial.flows.session import check_requests
 from seatrial.flows.webhook import webhook_url
 from seatrial.stages.trial.schedule_spec import ScheduleSpec
@@ -42,7 +42,8 @@ def serve_schedules(overrides: Sequence[str]) -> None:
             )
         check_requests(requests_for("run", given, multirun=name == "weekly"))
     if not users_prefect_url():
-        _check_port(schedule.port)
+        fix = "Set schedule.port, or set PREFECT_API_URL if your Prefect server is there."
+        check_port("127.0.0.1", schedule.port, fix)
     flows = "seatrial.flows.scheduled"
     with prefect_server(spec.home, lambda: importlib.import_module(flows), schedule.port):
         _serve(schedule, parameters)
@@ -89,13 +90,3 @@ def _check_times(schedule: ScheduleSpec) -> None:
             raise BadInput(
                 f"schedule.{name}.cron={cron} is not valid: {error}. Write it as '0 2 * * *'."
             ) from None
-
-
-def _check_port(port: int) -> None:
-    try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except OSError as error:
-        raise BadInput(
-            f"Cannot listen on 127.0.0.1:{port}: {error.strerror}. Set schedule.port, or set "
-            "PREFECT_API_URL if your Prefect server is there."
-        ) from None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from seatrial.core.errors import RunFailed, SeatrialError
-from seatrial.core.results import RECIPE_FILE, RESULT_FILE, Result
+from seatrial.core.results import RESULT_FILE, Result
 from seatrial.flows.comparison import find_runs, publish, rank, worst_status
 from seatrial.flows.parallel import run_in_children
 from seatrial.flows.prefect_server import prefect_server
@@ -16,9 +16,10 @@ from seatrial.launch.nodes import kept_warm
 from seatrial.report.summary import print_summary
 from seatrial.report.terminal import noise_to, say
 from seatrial.report.verdict import print_verdict
-from seatrial.stages.trial.folder import claimed, finished_result, with_its_first_preset
+from seatrial.stages.trial.claim import with_its_first_preset
+from seatrial.stages.trial.folder import claimed, finished_result
 from seatrial.stages.trial.preflight import check_request
-from seatrial.stages.trial.reuse import with_recipe
+from seatrial.stages.trial.reuse import with_leaders_recipe, with_recipe
 from seatrial.stages.trial.spec import Request
 from seatrial.stages.verdict.comparable import check_baselines
 from seatrial.stages.verdict.runs import runs_in
@@ -35,7 +36,7 @@ def run_requests(requests: Sequence[Request]) -> int:
     with ExitStack() as stack:
         session = _Session(stack, len(requests))
         statuses = session.run(leaders)
-        statuses += session.run([_checked(_following(request)) for request in followers])
+        statuses += session.run([_checked(with_leaders_recipe(request)) for request in followers])
     ended = [request for request in requests if (request.out / RESULT_FILE).exists()]
     if len(ended) > 1:
         try:
@@ -102,11 +103,6 @@ def _checked(request: Request, may_have_ended: bool = True) -> tuple[Request, Re
                 request = request.with_spec(recipe=baseline.folder)
         check_request(request := with_recipe(with_its_first_preset(request)))
         return request, finished_result(request) if may_have_ended else None
-
-
-def _following(request: Request) -> Request:
-    has_recipe = request.follows and (request.follows / RECIPE_FILE).exists()
-    return request.with_spec(recipe=request.follows) if has_recipe else request
 
 
 def _start_services(request: Request, stack: ExitStack, with_agent: bool) -> None:

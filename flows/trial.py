@@ -1,7 +1,5 @@
 """The trial: doctor, data -> scaling -> pilot -> plan -> train -> [posttrain] -> eval -> report."""
 
-from dataclasses import replace
-
 from prefect import flow
 
 from seatrial.core.secrets import redacted
@@ -23,7 +21,7 @@ def trial(request: Request, trial_id: str) -> None:
             law = tasks.scaling(log, setup) if "scaling" in stages else None
             pilots = tasks.pilot(log, setup, law) if "pilot" in stages else None
             recipe = tasks.forecast(log, setup, law, pilots)
-            setup = replace(setup, train=log.spec.train)
+            setup = recipe.applied_to(setup)
             plan = tasks.plan(log, setup, recipe) if "plan" in stages else None
             model = tasks.train(log, setup, recipe, plan) if "train" in stages else None
             if "speedup" in stages:

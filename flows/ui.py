@@ -1,7 +1,6 @@
 """Serves MLflow's pages for the runs in `home`, until it is interrupted."""
 
 import os
-import socket
 import sys
 import webbrowser
 from contextlib import suppress
@@ -9,7 +8,7 @@ from contextlib import suppress
 from seatrial.core.errors import BadInput, RunFailed
 from seatrial.core.lifeline import start_tethered, stop_tethered, tethered
 from seatrial.core.secrets import scrub
-from seatrial.flows.servers import wait_until_healthy
+from seatrial.flows.servers import check_port, wait_until_healthy
 from seatrial.stages.trial.spec import TrialSpec
 from seatrial.tracking.store import tracking_uri, users_uri
 
@@ -22,10 +21,7 @@ def serve_ui(spec: TrialSpec) -> None:
         return
     if not users_uri() and not (spec.home / "mlflow.db").exists():
         raise BadInput(f"home={spec.home} has no runs yet. Run `seatrial run`, or set home.")
-    try:
-        socket.create_server((host, port)).close()
-    except OSError as error:
-        raise BadInput(f"Cannot listen on {host}:{port}: {error.strerror}. Set ui.port.") from None
+    check_port(host, port, "Set ui.port.")
 
     log, url = spec.home / "ui.log", f"http://{host}:{port}"
     log.parent.mkdir(parents=True, exist_ok=True)

@@ -1,19 +1,16 @@
-"""A table of runs: each row's prediction, and its error if it was measured."""
+"""Reads anyone's table of runs, each row a workload on a device."""
 
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, median
 from typing import get_args
 
 from pydantic import ValidationError
 
 from seatrial.core.devices import DeviceProfile, find_profile
 from seatrial.core.errors import BadInput
-from seatrial.core.files import write_csv
 from seatrial.core.layout import Layout
 from seatrial.core.numbers import decimal_mark_of, parse_number
-from seatrial.core.results import Findings
 from seatrial.core.shape import Shape
 from seatrial.core.tables import Row, read_table
 from seatrial.stages.plan.estimate import Estimate, estimate
@@ -22,11 +19,11 @@ from seatrial.stages.plan.workload import Stack, Workload
 
 MAX_LAYERS = 10_000
 _REQUIRED = ["layers", "hidden", "heads", "vocab", "seq_len", "global_batch", "devices", "device"]
-_MEASURED = "tokens_per_s_per_device"
+MEASURED = "tokens_per_s_per_device"
 _UNMEASURED = ("", "-", "–", "—", "na", "n/a", "#n/a", "nan", "oom")
 _SPACED = [
     *("seq_len", "global_batch", "micro_batch", "kv_heads", "head_size", "gated_ffn", "top_k"),
-    *("sequence_parallel", _MEASURED),
+    *("sequence_parallel", MEASURED),
 ]
 _OTHER_NAMES = {name.replace("_", gap): name for name in _SPACED for gap in " -"}
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -64,25 +61,6 @@ def read_runs(path: Path) -> list[TabledRun]:
     return runs
 
 
-def predict_runs(runs: list[TabledRun], out: Path) -> Findings:
-    rows, errors = [], []
-    for number, run in enumerate(runs, 1):
-        found, predicted = run.estimate(), run.predicted()
-        error = predicted / run.measured - 1 if run.measured else None
-        rows.append(
-            [number, predicted, found.seconds, found.mfu, found.memory_gib, run.measured, error]
-        )
-        errors += [] if error is None else [abs(error)]
-    header = ["row", f"predicted_{_MEASURED}", "predicted_step_seconds", "predicted_mfu"]
-    header += ["predicted_memory_gib", _MEASURED, "error"]
-    modelled: dict[str, float] = {"plan/runs": len(runs), "plan/measured_runs": len(errors)}
-    if errors:
-        summaries = {"mean": fmean(errors), "median": median(errors), "max": max(errors)}
-        modelled |= {f"plan/{name}_error": value for name, value in summaries.items()}
-    file = write_csv(out / "predictions.csv", header, rows)
-    return Findings(modelled=modelled, files={"plan/predictions": file})
-
-
 class _Cells:
     """An empty or absent cell takes the plainest value."""
 
@@ -91,7 +69,9 @@ class _Cells:
         self._cells = {k: unicodedata.normalize("NFKC", v).strip() for k, v in row.cells.items()}
 
     def run(self) -> TabledRun:
-        count, profile = self._count, find_profile(self._cells.get("device", ""))
+        if not (device := self._cells.get("device")):  # or it would name the working folder
+            raise BadInput("device is empty. Give a shipped profile or a file, or remove the row.")
+        count, profile = self._count, find_profile(device)
         hidden, heads, seq_len = count("hidden"), count("heads"), count("seq_len")
         experts = 0 if self._cells.get("experts", "") in ("", "0", "1") else count("experts")
         is_gated = self._truth("gated_ffn") or bool(experts)
@@ -126,8 +106,8 @@ class _Cells:
             raise BadInput("global_batch is less than dp times micro_batch. Correct one of them.")
         if load.interleave * load.layout.pp > shape.layers:
             raise BadInput("pp times interleave is more than layers. Correct one of them.")
-        has_measurement = self._cells.get(_MEASURED, "").lower() not in _UNMEASURED
-        measured = self._number(_MEASURED) if has_measurement else None
+        has_measurement = self._cells.get(MEASURED, "").lower() not in _UNMEASURED
+        measured = self._number(MEASURED) if has_measurement else None
         return TabledRun(self._cells.get("model", ""), load, profile, measured)
 
     def _layout(self, shape: Shape) -> Layout:

@@ -43,8 +43,8 @@ def step_seconds(load: Workload, machine: Machine) -> Seconds:
     step = Counter(dict.fromkeys(PARTS, 0.0))
     step.update({part: seconds * load.micro_batches for part, seconds in passes[slowest].items()})
     # One micro-batch must pass through every other stage while the slowest fills and drains.
-    alike = {(s.index == 0, s.layers, s.recomputed, s.is_last): t for s, t in totals.items()}
-    around = sum(alike[s.index == 0, s.layers, s.recomputed, s.is_last] for s in load.stages)
+    alike = {stage.kind: seconds for stage, seconds in totals.items()}
+    around = sum(alike[stage.kind] for stage in load.stages)
     step["pipeline_bubble"] = (around - totals[slowest]) / load.interleave  # type: ignore[assignment]
     step.update(max((costs.update(s, totals[s]) for s in totals), key=lambda u: sum(u.values())))
     return {**step, "stragglers": straggling(machine, load.layout.ranks) * sum(step.values())}

@@ -19,6 +19,11 @@ class Stage:
     """Of its layers, those that are recomputed in full."""
     is_last: bool
 
+    @property
+    def kind(self) -> tuple[bool, int, int, bool]:
+        """Stages of one kind do the same work."""
+        return self.index == 0, self.layers, self.recomputed, self.is_last
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -89,10 +94,7 @@ class Workload:
     @cached_property
     def distinct_stages(self) -> list[Stage]:
         """Of stages that are alike, the earliest, which holds the most activations."""
-        kinds = {
-            (s.index == 0, s.layers, s.recomputed, s.is_last): s for s in reversed(self.stages)
-        }
-        return list(kinds.values())
+        return list({stage.kind: stage for stage in reversed(self.stages)}.values())
 
     @cached_property
     def layer_params(self) -> tuple[float, float]:

@@ -21,6 +21,7 @@ from seatrial.stages.plan.search import Problem
 from seatrial.stages.plan.stage import NothingFits, Planned, describe, machine_of, search
 from seatrial.stages.train.ladder import shape_of
 from seatrial.stages.train.setup import Setup, precision_for
+from seatrial.stages.train.spec import TrainSpec
 from seatrial.stages.trial.spec import Request, TrialSpec
 
 _USUAL_SEQ_LEN, _USUAL_TOKENS_A_STEP = 4096, 4_000_000
@@ -48,7 +49,7 @@ def dry_run(
     precision = train.precision or next(iter(profile.peak_tflops))
     compiled = not profile.is_host if train.compile is None else train.compile
     problem = replace(
-        _problem(spec, shape, profile, precision, devices, fixed),
+        _problem(spec, train, shape, profile, precision, devices, fixed),
         seq_len=seq_len,
         global_batch=batch,
         compiled=compiled
@@ -59,26 +60,30 @@ def dry_run(
     else:
         found = [_as_it_is(problem, spec.parallel)]
         if found[0].memory_gib * 2**30 > problem.room_bytes(devices):
-            search(
-                replace(
-                    problem, fixed=dict(found[0].load.layout), micro_batch=found[0].load.micro_batch
-                ),
-                spec.plan,
-            )
+            load = found[0].load
+            alone = replace(problem, fixed=dict(load.layout), micro_batch=load.micro_batch)
+            search(alone, spec.plan)  # it raises, and says by how much and what would fit
     return _finished(spec, found, out, sink).findings
+
+
+def why_no_plan(spec: TrialSpec, setup: Setup) -> str | None:
+    if spec.plan.choose or _trial_profile(setup):
+        return None
+    return "There was no plan, since this device has no profile. Run the doctor."
 
 
 def plan_trial(
     request: Request, setup: Setup, shape: Shape, steps: int, out: Path, sink: Sink
 ) -> Planned:
     """For the full run: its own layout, or under `parallel=auto`, the best."""
-    spec, profile = request.spec, trial_profile(setup)
+    spec, profile = request.spec, _trial_profile(setup)
     if profile is None:
         raise BadInput(
             "parallel=auto needs this device's profile. Run `seatrial doctor`, or set device."
         )
     precision = precision_for(setup.train, setup.cluster)
-    problem = _problem(spec, shape, profile, precision, setup.layout.ranks, _chosen_layout(request))
+    ranks, fixed = setup.layout.ranks, _chosen_layout(request)
+    problem = _problem(spec, setup.train, shape, profile, precision, ranks, fixed)
     problem = replace(problem, compiled=setup.compiles(shape, steps))
     if not spec.plan.choose:
         return _finished(spec, [_as_it_is(problem, setup.layout)], out, sink)
@@ -105,6 +110,9 @@ def as_planned(setup: Setup, best: Estimate) -> Setup:
 
 
 def layout_choices(request: Request, best: Estimate) -> dict[str, Choice]:
+    """There are none unless the plan chooses the layout."""
+    if not request.spec.plan.choose:
+        return {}
     searched = best.load.layout.model_dump(include={*_SPLIT, "zero", "recompute"})
     values = {f"parallel.{key}": value for key, value in searched.items()}
     return {
@@ -116,7 +124,7 @@ def layout_choices(request: Request, best: Estimate) -> dict[str, Choice]:
     }
 
 
-def trial_profile(setup: Setup) -> DeviceProfile | None:
+def _trial_profile(setup: Setup) -> DeviceProfile | None:
     """Of the device that the trial trains on, or emulates."""
     cluster, profile = setup.cluster, setup.profile
     if emulated := cluster.capabilities.emulates:
@@ -126,15 +134,11 @@ def trial_profile(setup: Setup) -> DeviceProfile | None:
     return profile
 
 
-def emulated_estimate(
-    spec: TrialSpec, shape: Shape, layout: Layout, micro_batch: int | None
-) -> Estimate:
+def emulated_estimate(spec: TrialSpec, shape: Shape, layout: Layout, train: TrainSpec) -> Estimate:
     """Refuses what the emulated device could not hold."""
     profile = find_profile(str(spec.cluster.capabilities.emulates))
-    problem = _problem(
-        spec, shape, profile, precision_for(spec.train, spec.cluster), layout.ranks, {}
-    )
-    found = _as_it_is(replace(problem, micro_batch=micro_batch), layout)
+    precision = precision_for(train, spec.cluster)
+    found = _as_it_is(_problem(spec, train, shape, profile, precision, layout.ranks, {}), layout)
     if found.memory_gib > profile.memory_gib:
         raise BadInput(
             f"This run needs {found.memory_gib:,.0f} GiB a device (modelled), and an "
@@ -146,6 +150,7 @@ def emulated_estimate(
 
 def _problem(
     spec: TrialSpec,
+    train: TrainSpec,
     shape: Shape,
     profile: DeviceProfile,
     precision: Precision,
@@ -154,7 +159,7 @@ def _problem(
 ) -> Problem:
     if spec.launcher.ranks_per_node and not profile.is_host:
         profile = profile.model_copy(update={"devices_per_node": spec.launcher.ranks_per_node})
-    train, machine = spec.train, machine_of(profile, precision, spec.plan)
+    machine = machine_of(profile, precision, spec.plan)
     sizes = (shape, train.seq_len, train.global_batch, precision)
     return Problem(*sizes, machine, devices, spec.plan.usable_memory, fixed, train.micro_batch)
 

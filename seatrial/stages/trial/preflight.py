@@ -5,28 +5,26 @@ from pathlib import Path
 from seatrial.backends.registry import find_hardware, load_backend
 from seatrial.core.devices import find_profile
 from seatrial.core.errors import BadInput
-from seatrial.core.files import check_writable, sha256_of
+from seatrial.core.files import check_writable
 from seatrial.core.jobs import CheckpointSpec
 from seatrial.core.layout import Layout
 from seatrial.core.shape import Shape
 from seatrial.core.spec import changed
-from seatrial.core.store import key_of
 from seatrial.launch.durable import check_durable
 from seatrial.launch.slurm import check_slurm
-from seatrial.stages.data.corpus import Corpus, corpus_hash, find_corpora
-from seatrial.stages.data.stage import check_data, files_hashes
+from seatrial.stages.data.stage import check_data
 from seatrial.stages.data.tokenizer import load_tokenizer
-from seatrial.stages.doctor.stage import every_device
 from seatrial.stages.drill.schedule import kinds_for
 from seatrial.stages.evaluate.graph import read_triples
 from seatrial.stages.evaluate.models import find_model, origin_of
-from seatrial.stages.evaluate.stage import exam_hash, load_exam
+from seatrial.stages.evaluate.stage import load_exam
 from seatrial.stages.pilot.variants import arm_shape, pilot_sizes, section
-from seatrial.stages.posttrain.stage import check_posttraining, inputs_hashes
+from seatrial.stages.posttrain.stage import check_posttraining
 from seatrial.stages.scaling.stage import check_scaling
 from seatrial.stages.speedup.stage import variants
 from seatrial.stages.train.ladder import shape_of
 from seatrial.stages.train.setup import check_training, precision_for
+from seatrial.stages.trial.checkup import doctor_ranks
 from seatrial.stages.trial.planning import emulated_estimate
 from seatrial.stages.trial.spec import Request, TrialSpec
 
@@ -76,41 +74,6 @@ def check_request(request: Request) -> None:
         _check_exam_in_training(spec)
 
 
-def doctor_ranks(request: Request) -> int:
-    spec = request.spec
-    at_least = every_device(spec.cluster) if request.command == "doctor" or spec.plan.choose else 1
-    return spec.doctor.ranks or max(at_least, spec.parallel.ranks)
-
-
-def inputs_hash(request: Request, endings: tuple[str, ...] = ("",)) -> str:
-    """Changes when any file that the user gave changes."""
-    spec = request.spec
-    parts = []
-    if "data" in request.stages and (spec.data.path or spec.data.extra):
-        files = find_corpora([spec.data.path, *spec.data.extra], spec.data.exclude).files
-        parts.append(
-            corpus_hash(Corpus([f for f in files if f.location.lower().endswith(endings)], []))
-        )
-    if "data" in request.stages and spec.data.tokenizer:
-        parts.append(load_tokenizer(spec.data.tokenizer).tokenizer.to_str())
-    if "data" in request.stages:
-        parts += files_hashes(spec.data)
-    if "posttrain" in request.stages:
-        parts += inputs_hashes(spec.posttrain)
-    if "eval" in request.stages and spec.eval.graph:
-        parts.append(sha256_of(spec.eval.graph))
-    if "scaling" in request.stages:
-        parts += [sha256_of(one) for one in (spec.scaling.table, spec.scaling.predict) if one]
-    parts += [key_of(arm.name, arm.changes) for arm in request.arms if not arm.is_shipped]
-    if "eval" in request.stages and spec.eval.path:
-        parts.append(exam_hash(load_exam(spec.eval, spec.store)))
-    if "eval" in request.stages and spec.eval.model:
-        parts += map(
-            sha256_of, sorted(find_model(spec.eval.model, spec.eval.step).glob("*.safetensors"))
-        )
-    return key_of(parts)
-
-
 def _check_tiers(spec: CheckpointSpec) -> None:
     if spec.local:
         check_writable(spec.local, "checkpoint.local")
@@ -130,7 +93,7 @@ def _check_layouts(request: Request) -> None:
         for train, layout in runs:
             check_training(shape, train, layout, spec.cluster)
             if spec.cluster.capabilities.emulates:
-                emulated_estimate(spec, shape, layout, train.micro_batch)
+                emulated_estimate(spec, shape, layout, train)
 
 
 def _check_posttraining(request: Request) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from seatrial.core.errors import BadInput
 from seatrial.core.files import write_atomically
-from seatrial.core.results import Choice, Findings, Origin
+from seatrial.core.results import RECIPE_FILE, Choice, Findings, Origin
 from seatrial.core.shape import Shape
 from seatrial.core.spec import Record
 from seatrial.core.updates import Notice, Sink, ignore
@@ -37,6 +37,13 @@ class Recipe(Record):
     mix: str | None = None
     """These two, where the pilots chose them."""
 
+    def applied_to(self, setup: Setup) -> Setup:
+        return _piloted(setup, self.global_batch, self.mix)
+
+
+def _piloted(setup: Setup, batch: int | None, mix: str | None) -> Setup:
+    return replace(setup, train=as_piloted(setup.train, setup.layout, batch, mix))
+
 
 def full_shape(request: Request, setup: Setup, law: Law | None) -> Shape:
     if setup.model.hidden:
@@ -44,12 +51,25 @@ def full_shape(request: Request, setup: Setup, law: Law | None) -> Shape:
     return best_shape(request.spec.scaling.candidates, setup, law)
 
 
+def settle(
+    request: Request, setup: Setup, law: Law | None, pilots: Pilots | None, sink: Sink
+) -> tuple[Recipe, Findings]:
+    """The recipe and its forecast, frozen if a full run is to follow."""
+    recipe, files = decide(request, setup, law, pilots, sink), {}
+    if "train" in request.stages:
+        files["train/recipe"] = request.out / RECIPE_FILE
+        recipe = freeze(recipe, files["train/recipe"])
+    if "speedup" in request.stages:  # its runs have lengths and layouts of their own
+        recipe = recipe.model_copy(update={"choices": {}})
+    return recipe, Findings(files=files) | recipe.forecast
+
+
 def decide(
     request: Request, setup: Setup, law: Law | None, pilots: Pilots | None, sink: Sink = ignore
 ) -> Recipe:
     shape = full_shape(request, setup, law)
     batch, mix = (pilots.global_batch, pilots.mix) if pilots else (None, None)
-    setup = replace(setup, train=as_piloted(setup.train, setup.layout, batch, mix))
+    setup = _piloted(setup, batch, mix)
     train, steps = setup.train, setup.full_steps(shape)
     lr = train.lr or (pilots.lr if pilots else usual_lr(shape.hidden))
     precision = precision_for(train, setup.cluster)

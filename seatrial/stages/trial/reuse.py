@@ -10,11 +10,12 @@ from seatrial.core.errors import BadInput
 from seatrial.core.results import RECIPE_FILE, Result
 from seatrial.core.spec import changed
 from seatrial.stages.data.account import ACCOUNT_FILE, Account
-from seatrial.stages.data.corpus import find_corpus
+from seatrial.stages.data.corpus import find_corpora
 from seatrial.stages.trial.spec import Request, TrialSpec
 from seatrial.stages.verdict.runs import Run
 
 _TAKEN = ("seed", "data.", "model.", "train.", "posttrain.", "eval.")
+_CORPUS = ("data.source", "data.path", "data.extra", "data.exclude")
 # How fast it trains is the new trial's own affair.
 _LEFT = (
     *("train.precision", "train.compile", "train.micro_batch", "train.profile", "train.enabled"),
@@ -57,27 +58,32 @@ def with_recipe(request: Request) -> Request:
             values["eval.enabled"] = False
     if "data.path" in typed:
         del values["data.source"]
-    chosen = run.result.choices.get("train.mix")
-    if {"data", "data.path"} & typed and chosen and _has_other_domains(request, run):
-        values["train.mix"] = None
     if has_own_tokens:
         del values["model.vocab"]
     known = request.spec.settings
     taken = {k: v for k, v in values.items() if k in known and not {k, k.partition(".")[0]} & typed}
-    return request.model_copy(
-        update={"spec": _changed(request.spec, taken), "reused": tuple(taken)}
-    )
+    spec = _changed(request.spec, taken)
+    may_lose_mix = taken.get("train.mix") and "train.mix" in run.result.choices
+    if may_lose_mix and {"data", *_CORPUS} & typed and _has_other_domains(spec, run):
+        spec = _changed(spec, {"train.mix": None})
+    return request.model_copy(update={"spec": spec, "reused": tuple(taken)})
 
 
-def _has_other_domains(request: Request, run: Run) -> bool:
+def _has_other_domains(spec: TrialSpec, run: Run) -> bool:
     """A copy of the corpus under another path has the same."""
-    path, account = request.spec.data.path, run.folder / "data"
-    if not path:
-        return True
-    own = {file.domain for file in find_corpus(path, request.spec.data.exclude).files}
+    data, account = spec.data, run.folder / "data"
+    if not data.path:  # the corpus is not there to list until it is generated
+        return any(spec.settings[key] != run.settings.get(key) for key in _CORPUS)
+    own = {file.domain for file in find_corpora([data.path, *data.extra], data.exclude).files}
     if (account / ACCOUNT_FILE).exists():
         return own != {one.domain for one in Account.read(account).domains}
     return not own >= json.loads(run.settings["train.mix"]).keys()
+
+
+def with_leaders_recipe(request: Request) -> Request:
+    """For a job of a multirun that follows another, if that one got as far as a recipe."""
+    has_recipe = request.follows and (request.follows / RECIPE_FILE).exists()
+    return request.with_spec(recipe=request.follows) if has_recipe else request
 
 
 def _exam_of(request: Request, values: dict[str, Any]) -> object:

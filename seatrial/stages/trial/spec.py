@@ -1,5 +1,6 @@
 """Every config key, and one run's request."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,7 +11,7 @@ from seatrial.core.devices import DeviceProfile, DeviceSpec
 from seatrial.core.faults import FaultSpec
 from seatrial.core.jobs import CheckpointSpec, TrainingExam
 from seatrial.core.layout import Layout
-from seatrial.core.secrets import redacted
+from seatrial.core.secrets import redact, redacted
 from seatrial.core.spec import Count, Seed, Spec, UserPath, flattened
 from seatrial.core.store import Store
 from seatrial.launch.spec import BackendSpec, Cluster, LauncherSpec
@@ -174,6 +175,11 @@ class Request(Spec):
 
     def with_spec(self, **changes: object) -> "Request":
         return self.model_copy(update={"spec": self.spec.model_copy(update=changes)})
+
+    @property
+    def command_line(self) -> str:
+        """It repeats this one job, but for any password."""
+        return shlex.join(["seatrial", self.command, *map(redact, self.overrides)])
 
     @property
     def baseline(self) -> str | None:

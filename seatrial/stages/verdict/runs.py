@@ -24,7 +24,8 @@ _Read = TypeVar("_Read")
 NEEDED_FILES = ("train/steps", "train/fingerprint", "train/recipe", "eval/predictions")
 """With the result and the config, these are all that a verdict reads."""
 
-_BEFORE_THEY_WERE_KEYS = {
+BEFORE_THEY_WERE_KEYS: dict[str, Any] = {
+    "eval.graph": None,
     "model.activation": "swiglu",
     "model.tied": False,
     "posttrain.enabled": False,
@@ -32,6 +33,7 @@ _BEFORE_THEY_WERE_KEYS = {
     "train.noise.embeddings": 0.0,
     "train.noise.hidden": 0.0,
 }
+"""What a run did whose config lacks the key."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Run:
         chosen = {key: choice.value for key, choice in self.result.choices.items()}
         shape = self._read(RECIPE_FILE, lambda f: dict(json.loads(read_text(f))["shape"])) or {}
         return (
-            _BEFORE_THEY_WERE_KEYS
+            BEFORE_THEY_WERE_KEYS
             | config
             | chosen
             | {f"model.{key}": value for key, value in shape.items()}

@@ -4,12 +4,8 @@ from rig.data import write_corpus, write_files
 from seatrial.compose import requests_for
 from seatrial.core.errors import BadInput
 from seatrial.core.results import Result
-from seatrial.stages.trial.folder import (
-    _CLAIM_FILE,
-    claimed,
-    finished_result,
-    with_its_first_preset,
-)
+from seatrial.stages.trial.claim import CLAIM_FILE, with_its_first_preset
+from seatrial.stages.trial.folder import claimed, finished_result
 
 
 @pytest.fixture
@@ -67,7 +63,7 @@ def test_two_processes_cannot_share_a_folder(ask):
 
 
 def test_a_run_that_did_not_read_json_resumes_though_its_corpus_has_some(ask, tmp_path):
-    first, claim = begin(ask(), "interrupted"), tmp_path / "out" / _CLAIM_FILE
+    first, claim = begin(ask(), "interrupted"), tmp_path / "out" / CLAIM_FILE
     claim.write_text(claim.read_text().replace("hashes_every_kind", "unknown"))
     write_files(tmp_path / "corpus", {"a/more.json": '["text"]'})
     assert begin(ask(), "interrupted") == first
@@ -76,8 +72,17 @@ def test_a_run_that_did_not_read_json_resumes_though_its_corpus_has_some(ask, tm
 def test_a_run_from_before_its_preset_was_resized_resumes_with_the_same_command(ask, tmp_path):
     first = begin(ask("preset=small", "data.vocab=4096", "train.seq_len=256"), "interrupted")
     write_files(tmp_path / "out", {"train/checkpoints/step-00000001/x": ""})
-    claim = tmp_path / "out" / _CLAIM_FILE
+    claim = tmp_path / "out" / CLAIM_FILE
     claim.write_text(claim.read_text().replace("scaling.design", "unknown"))
     assert begin(with_its_first_preset(ask("preset=small")), "interrupted") == first
     # Its claim is now of this version, and it may be stopped and resumed again.
     assert begin(with_its_first_preset(ask("preset=small")), "interrupted") == first
+
+
+def test_a_run_from_before_a_key_is_taken_to_have_had_its_default(ask, tmp_path):
+    begin(ask(), "ok")
+    claim = tmp_path / "out" / CLAIM_FILE
+    claim.write_text(claim.read_text().replace("model.tied", "unknown"))
+    assert finished_result(ask()).status == "ok"
+    with pytest.raises(BadInput, match=r"it had model\.tied=False, not True"):
+        finished_result(ask("model.tied=true"))
