@@ -146,12 +146,6 @@ def fit_law(points: Sequence[Observation], form: Form | Literal["auto"] = "auto"
     )
 
 
-def holdout_error(points: Sequence[Observation], form: Form) -> float | None:
-    """The mean relative error on the largest runs, of fits to the smaller ones."""
-    tested = backtest(form, *_arrays(points), rival=form)
-    return tested.error if tested else None
-
-
 def _arrays(points: Sequence[Observation]) -> tuple[Sizes, Floats]:
     *sizes, losses = zip(
         *((p.params, p.tokens, p.unique_tokens, p.loss) for p in points), strict=True

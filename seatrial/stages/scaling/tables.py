@@ -14,7 +14,10 @@ _OTHER_NAMES = {
     **dict.fromkeys(("val_loss", "validation loss", "损失"), "loss"),
     "unique tokens": "unique_tokens",
 }
-_NO_LOSS = {"", "nan", "inf", "infinity", "na", "n/a", "null", "none", "-", "diverged"}
+_NO_LOSS = {
+    *("", "-", "–", "—", "na", "n/a", "#n/a", "null", "none"),
+    *("nan", "-nan", "inf", "infinity", "diverged", "oom"),
+}
 _YES, _NO = {"1", "1.0", "true", "yes", "y", "是"}, {"", "0", "0.0", "false", "no", "n", "否"}
 _RANGES = {"loss": (1e-6, 1e6)}
 _RANGE_OF_COUNTS = (1.0, 1e18)

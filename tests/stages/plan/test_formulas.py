@@ -32,6 +32,7 @@ def workload(shape, seq_len=2048, batch=2, micro_batch=2, **layout):
     return Workload(shape, seq_len, batch, micro_batch, "fp32", Layout(**layout))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [LLAMA, PANGU])
 def test_flops_are_torchs_on_fake_tensors(shape):
     with FakeTensorMode(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
@@ -59,6 +60,7 @@ def saved_bytes(shape, seq_len, recompute):
     return sum(storage.nbytes() for key, storage in saved.items() if key not in weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", ["none", "selective"])
 @pytest.mark.parametrize("shape", [LLAMA, PANGU])
 def test_activations_are_what_autograd_saves_on_fake_tensors(shape, recompute):

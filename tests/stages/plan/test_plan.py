@@ -43,8 +43,8 @@ def plan(tmp_path):
 @pytest.mark.parametrize(
     ("model", "cluster"),
     [
-        ("pangu_200b", "device=ascend_910 plan.devices=2048"),
-        ("moe_1t", "device=h100 plan.devices=10240"),
+        pytest.param("pangu_200b", "device=ascend_910 plan.devices=2048", marks=pytest.mark.slow),
+        pytest.param("moe_1t", "device=h100 plan.devices=10240", marks=pytest.mark.slow),
         ("telechat2_7b", "device=v100 plan.devices=16"),
     ],
 )
@@ -114,6 +114,7 @@ def test_a_row_may_have_experts_and_may_have_run_out_of_memory(tmp_path):
     assert sparse.estimate().parts["expert_communication"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["moe_8x7b device=h800", "telechat2_115b device=ascend_910b3"])
 def test_the_search_passes_over_no_layout_that_is_better(plan, monkeypatch, model):
     _, pruned = plan(f"model={model} plan.devices=512")
@@ -165,6 +166,7 @@ def test_the_memory_wall_and_an_oversubscribed_network(plan):
     assert narrow[part] == pytest.approx(4 * metrics[part], rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_page_has_the_layouts_and_no_server_or_torch_is_loaded(tmp_path):
     code = (
         "import sys; from seatrial.cli import main\n"
@@ -224,6 +226,7 @@ def test_a_table_as_people_save_it_gives_the_same_runs(tmp_path):
     ("old", "new", "message"),
     [
         ("A100-80GB", "A10", "neither a shipped profile"),
+        ("A100-80GB", "", "device is empty"),
         ("megatron", "jax", "Choose from: seatrial, megatron"),
         (",24,", ",many,", "layers is 'many'"),
         (",24,", ",0,", "above 0"),

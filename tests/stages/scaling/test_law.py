@@ -90,6 +90,7 @@ def test_auto_keeps_one_exponent_where_there_is_one():
     assert fit_law(noisy(lambda n, d: 1.7 + 400 / n**0.3 + 900 / d**0.3, 2)).form == "tied"
 
 
+@pytest.mark.slow
 def test_intervals_cover_about_nine_runs_in_ten():
     draw, inside = np.random.default_rng(0), []
     for seed in range(25):

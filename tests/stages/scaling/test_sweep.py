@@ -44,8 +44,9 @@ def world(tmp_path_factory):
     return spec, spec.setup(prepare_data(spec.data, spec.store, home / "data"))
 
 
-def test_trunks_stay_whole_and_spare_devices_join_a_lane(world, tmp_path):
-    _, setup = world
+def test_trunks_stay_whole_and_spare_devices_join_a_lane(store, tmp_path):
+    spec = compose([*TINY, "data=random", "data.random_tokens=1000"])
+    setup = spec.setup(prepare_data(spec.data, store, tmp_path / "data"))
     jobs = []
     for width in (16, 32, 64):
         chain = [setup.point(f"{width} {n}", setup.rung(width), n, 1e-3, 4) for n in (5e3, 1e4)]

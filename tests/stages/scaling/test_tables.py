@@ -26,6 +26,7 @@ def table(tmp_path):
     return tmp_path / "runs.csv"
 
 
+@pytest.mark.slow
 def test_a_table_gives_the_law_its_optimum_and_predictions_in_order(table, tmp_path):
     (asked := tmp_path / "asked.csv").write_text("tokens;params\n1,4T;70B\n10B;1B\n")
     given = [f"scaling.table={table}", f"scaling.predict={asked}", "scaling.exclude=bad"]
@@ -55,6 +56,12 @@ def test_a_table_as_a_spreadsheet_saves_it_reads_the_same(tmp_path):
         "实验\r\n参数量;D;Loss\r\n\r\n1,3B;2 000;2,5\r\n".encode("gbk")
     )
     assert read_runs(file, with_loss=True) == [TableRun(1.3e9, 2000, None, 2.5)]
+
+
+@pytest.mark.parametrize("mark", ["#N/A", "—", "-nan", "OOM"])
+def test_a_loss_that_is_marked_as_missing_is_none(tmp_path, mark):
+    (file := tmp_path / "a.csv").write_text(f"params,tokens,loss\n1B,2B,{mark}", "utf-8")
+    assert read_runs(file, with_loss=True) == [TableRun(1e9, 2e9)]
 
 
 @pytest.mark.parametrize(
