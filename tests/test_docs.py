@@ -75,11 +75,10 @@ def test_the_keys_that_the_prose_names_are_real():
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     text = "".join(map(prose_of, PAGES))
     named = set(re.findall(rf"`'?((?:{sections})\.[a-z_.]+)[`=]", text))
-    named = {one for one in named if not one.endswith((".html", ".json", ".yaml", ".py"))}
-    real = [*keys, "data.text_key.law", "data.paragraphs.context"]  # examples of a text field
-    assert {
-        one for one in named if not any(f"{key}.".startswith(f"{one}.") for key in real)
-    } == set()
+    real = {key.rsplit(".", cut)[0] for key in keys for cut in (0, 1)}  # and their sections
+    real |= {"data.text_key.law", "data.paragraphs.context"}  # examples of a text field
+    files = (".html", ".json", ".yaml", ".py")
+    assert [one for one in named - real if not one.endswith(files)] == []
 
 
 @pytest.mark.slow
