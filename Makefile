@@ -2,7 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test suite lint quick docs install
+# Public data that the benchmarks read. docs/performance.md lists it.
+DATA ?= ../shared/data
+PEERS := $(VENV)/peers
+BENCHMARKS := $(addprefix bench-,demo training eval data parity faults plans scaling)
+
+.PHONY: run test suite lint quick docs install bench $(BENCHMARKS)
 
 run: install  ## the demo trial; add overrides with ARGS="train.lr=3e-3"
 	$(BIN)/seatrial run $(ARGS)
@@ -12,7 +17,7 @@ test: lint suite  ## everything that CI runs
 suite: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-quick: install  ## the tests that start no worker and no server
+quick: install  ## the tests that are not marked slow
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: install
@@ -23,6 +28,45 @@ lint: install
 
 docs: install
 	$(BIN)/python scripts/config_reference.py > docs/config.md
+
+bench:  ## each headline figure, one at a time, since they are timed
+	$(MAKE) --jobs 1 --keep-going $(BENCHMARKS)
+
+bench-demo: install
+	home=$$(mktemp -d) && bash -c "time $(BIN)/seatrial run home=$$home" && rm -r "$$home"
+
+bench-training: install $(PEERS)/litgpt/.installed
+	$(BIN)/pip install --quiet -c constraints.txt accelerate
+	$(BIN)/python benchmarks/training_speed.py --litgpt-python $(PEERS)/litgpt/bin/python
+
+bench-eval: install $(PEERS)/lm-eval/.installed | $(DATA)/ceval
+	$(BIN)/python benchmarks/eval_speed.py $(DATA)/ceval --batch-sizes 1 2 4 \
+		--lm-eval-python $(PEERS)/lm-eval/bin/python $(ARGS)
+
+bench-data: install $(PEERS)/datatrove/.installed | $(DATA)/corpus $(DATA)/corpus_json
+	$(BIN)/python benchmarks/data_prep.py $(DATA)/corpus $(DATA)/corpus_json \
+		--datatrove-python $(PEERS)/datatrove/bin/python $(ARGS)
+
+bench-parity: install
+	$(BIN)/python benchmarks/parity.py --ranks 2
+
+bench-faults: install
+	$(BIN)/python benchmarks/faults.py soak
+
+bench-plans: install | $(DATA)/published
+	$(BIN)/python benchmarks/published_runs.py $(DATA)/published/runs.csv
+
+bench-scaling: install | $(DATA)/scaling
+	$(BIN)/python benchmarks/scaling_laws.py $(DATA)/scaling/chinchilla_epoch.csv --trials 0
+
+$(DATA)/%:
+	@echo "$@ is absent. Set DATA to a folder like that in docs/performance.md." >&2; exit 2
+
+# Each peer has an environment of its own, since their pins and ours conflict.
+$(PEERS)/%/.installed: benchmarks/requirements/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	touch $@
 
 install: $(VENV)/.installed
 
