@@ -10,7 +10,7 @@ from seatrial.core.updates import Notice
 from seatrial.flows.logbook import Logbook
 from seatrial.stages.data.stage import PreparedData
 from seatrial.stages.pilot.stage import Pilots
-from seatrial.stages.plan.estimate import Estimate
+from seatrial.stages.plan.stage import Planned
 from seatrial.stages.scaling.law import Law
 from seatrial.stages.scaling.stage import run_sweep
 from seatrial.stages.speedup.stage import measure_speedup
@@ -70,7 +70,7 @@ def forecast(log: Logbook, setup: Setup, law: Law | None, pilots: Pilots | None)
 
 
 @_task
-def plan(log: Logbook, setup: Setup, recipe: Recipe) -> Estimate | None:
+def plan(log: Logbook, setup: Setup, recipe: Recipe) -> Planned | None:
     if reason := why_no_plan(log.spec, setup):
         log.sink(Notice(reason))
         return None
@@ -78,11 +78,11 @@ def plan(log: Logbook, setup: Setup, recipe: Recipe) -> Estimate | None:
         planned = plan_trial(log.request, setup, recipe.shape, recipe.steps, out, log.sink)
         log.record(planned.findings)
     log.record_choices(layout_choices(log.request, planned.best))
-    return planned.best
+    return planned
 
 
 @_task
-def train(log: Logbook, setup: Setup, recipe: Recipe, planned: Estimate | None) -> Path:
+def train(log: Logbook, setup: Setup, recipe: Recipe, planned: Planned | None) -> Path:
     with log.stage("train") as out:
         log.record_settings({"train.micro_batch": setup.train.micro_batch})
         job = trial_job(log.request, setup, recipe, planned, out)

@@ -1,4 +1,4 @@
-"""What a run of so many tokens takes in days, energy and money, with failures and saves."""
+"""What a run takes in days, energy and money, with its failures, saves and validations."""
 
 import math
 
@@ -10,6 +10,9 @@ from seatrial.stages.train.projection import Costs, best_interval_seconds, expec
 # fp32 weights and two moments.
 _CHECKPOINT_BYTES_A_PARAM = 12
 _COPY_TO_HOST_BYTES_PER_S = 10e9
+# An allowance for starting warm workers, probing the peak and exporting. Compiling is not in it.
+_ONCE_SECONDS = 6
+_FORWARD_SHARE = 1 / 3
 
 
 def budget_metrics(
@@ -40,6 +43,17 @@ def budget_metrics(
     ]:
         metrics["plan/cost"] = sum(prices)
     return metrics | {"plan/steps": tokens / load.tokens_per_step}
+
+
+def run_goodput(
+    best: Estimate, steps: int, val_sequences: int, every: int, spec: PlanSpec, mtbf_hours: float
+) -> float:
+    """Of a trial's own full run. `val_sequences` is summed over its validations."""
+    mtbf_seconds = mtbf_hours * 3600 / (best.load.layout.ranks / best.machine.sharers)
+    kept, interval = steps * best.seconds, min(every or steps, steps) * best.seconds
+    stepping = kept / max(expected_goodput(_costs(best, spec), interval, mtbf_seconds), 1e-12)
+    validating = val_sequences / best.load.global_batch * _FORWARD_SHARE * best.seconds
+    return kept / (stepping + validating + _ONCE_SECONDS)
 
 
 def _costs(best: Estimate, spec: PlanSpec) -> Costs:

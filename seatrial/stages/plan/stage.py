@@ -15,6 +15,12 @@ from seatrial.stages.plan.record import Plan, planned, what_ifs
 from seatrial.stages.plan.search import Problem, best_layouts, fewest_devices, leanest
 from seatrial.stages.plan.spec import PlanSpec
 
+_CHECKED = {
+    "plan/step_error": ("plan/step_seconds", "train/step_seconds"),
+    "plan/memory_error": ("plan/memory_gib", "train/tensor_memory_gib"),
+    "plan/goodput_error": ("plan/run_goodput", "stability/goodput"),
+}
+
 
 class NothingFits(RunFailed):
     def __init__(self, message: str, findings: Findings) -> None:
@@ -92,17 +98,14 @@ def describe(found: Sequence[Estimate], spec: PlanSpec, out: Path) -> Planned:
     return Planned(best, Findings(modelled=modelled, files=files, environment=environment))
 
 
-def plan_errors(best: Estimate, trained: Findings) -> Findings:
+def plan_errors(planned: Planned, trained: Findings) -> Findings:
     """How far the plan was from what was then measured, as a share of that."""
-    pairs = {
-        "plan/step_error": (best.seconds, "train/step_seconds"),
-        "plan/memory_error": (best.memory_gib, "train/tensor_memory_gib"),
-    }
+    predicted, measured = planned.findings.modelled, trained.measured
     return Findings(
         measured={
-            name: predicted / trained.measured[metric] - 1
-            for name, (predicted, metric) in pairs.items()
-            if trained.measured.get(metric)
+            error: predicted[ours] / measured[theirs] - 1
+            for error, (ours, theirs) in _CHECKED.items()
+            if ours in predicted and measured.get(theirs)
         }
     )
 

@@ -14,7 +14,7 @@ from seatrial.core.shape import Shape
 from seatrial.core.spec import Precision
 from seatrial.core.updates import Notice, Sink
 from seatrial.stages.doctor.stage import every_device
-from seatrial.stages.plan.budget import budget_metrics
+from seatrial.stages.plan.budget import budget_metrics, run_goodput
 from seatrial.stages.plan.estimate import Estimate, estimate
 from seatrial.stages.plan.machine import efficiency_for
 from seatrial.stages.plan.search import Problem
@@ -76,6 +76,19 @@ def plan_trial(
     request: Request, setup: Setup, shape: Shape, steps: int, out: Path, sink: Sink
 ) -> Planned:
     """For the full run: its own layout, or under `parallel=auto`, the best."""
+    spec, train = request.spec, setup.train
+    planned = _finished(spec, _trial_layouts(request, setup, shape, steps), out, sink)
+    if not steps:
+        return planned
+    validated = min(train.validations, steps) * train.val_sequences
+    every, mtbf_hours = spec.checkpoint.every, spec.projection.device_mtbf_hours
+    goodput = run_goodput(planned.best, steps, validated, every, spec.plan, mtbf_hours)
+    return Planned(
+        planned.best, planned.findings | Findings(modelled={"plan/run_goodput": goodput})
+    )
+
+
+def _trial_layouts(request: Request, setup: Setup, shape: Shape, steps: int) -> list[Estimate]:
     spec, profile = request.spec, _trial_profile(setup)
     if profile is None:
         raise BadInput(
@@ -86,7 +99,7 @@ def plan_trial(
     problem = _problem(spec, setup.train, shape, profile, precision, ranks, fixed)
     problem = replace(problem, compiled=setup.compiles(shape, steps))
     if not spec.plan.choose:
-        return _finished(spec, [_as_it_is(problem, setup.layout)], out, sink)
+        return [_as_it_is(problem, setup.layout)]
     devices = spec.plan.devices or every_device(setup.cluster)
     # Ranks that share a host need not fill it, and one rank may use all its cores.
     counts = range(1, devices + 1) if profile.is_host and not spec.plan.devices else [devices]
@@ -98,9 +111,7 @@ def plan_trial(
             errors.append(error)
     if not found:
         raise errors[-1]
-    return _finished(
-        spec, sorted(found, key=lambda one: one.seconds)[: spec.plan.layouts], out, sink
-    )
+    return sorted(found, key=lambda one: one.seconds)[: spec.plan.layouts]
 
 
 def as_planned(setup: Setup, best: Estimate) -> Setup:

@@ -8,8 +8,7 @@ from seatrial.core.results import Findings
 from seatrial.core.updates import Sink
 from seatrial.stages.drill.stage import drill_findings, under_drill
 from seatrial.stages.emulation import labelled
-from seatrial.stages.plan.estimate import Estimate
-from seatrial.stages.plan.stage import as_training, plan_errors
+from seatrial.stages.plan.stage import Planned, as_training, plan_errors
 from seatrial.stages.train.setup import Setup
 from seatrial.stages.train.stage import findings_so_far, full_job, train_model
 from seatrial.stages.trial.planning import as_planned, emulated_estimate
@@ -18,10 +17,10 @@ from seatrial.stages.trial.spec import Request, TrialSpec
 
 
 def trial_job(
-    request: Request, setup: Setup, recipe: Recipe, planned: Estimate | None, out: Path
+    request: Request, setup: Setup, recipe: Recipe, planned: Planned | None, out: Path
 ) -> TrainJob:
     spec = request.spec
-    setup = as_planned(setup, planned) if planned and spec.plan.choose else setup
+    setup = as_planned(setup, planned.best) if planned and spec.plan.choose else setup
     job = full_job(setup, recipe.shape, recipe.steps, recipe.lr, spec.checkpoint, out, spec.faults)
     return under_drill(job, spec.drill, out) if request.command == "drill" else job
 
@@ -42,7 +41,7 @@ def train_trial(
 
 
 def against_plan(
-    spec: TrialSpec, job: TrainJob, planned: Estimate | None, trained: Findings
+    spec: TrialSpec, job: TrainJob, planned: Planned | None, trained: Findings
 ) -> Findings:
     """The plan's errors. An emulated device has no timings to err from, and takes the model's."""
     if spec.cluster.capabilities.emulates:

@@ -17,10 +17,12 @@ from seatrial.model.decoder import Block, Decoder
 from seatrial.model.experts import RoutingRecord
 from seatrial.model.split import Axis, Split
 from seatrial.stages.plan import operations
+from seatrial.stages.plan.budget import run_goodput
 from seatrial.stages.plan.estimate import estimate
 from seatrial.stages.plan.machine import Efficiency, Machine
 from seatrial.stages.plan.memory import layer_activations
 from seatrial.stages.plan.runs import read_runs
+from seatrial.stages.plan.spec import PlanSpec
 from seatrial.stages.plan.workload import Workload
 
 LLAMA = Shape(layers=2, hidden=4096, heads=32, kv_heads=8, head_size=128, ffn=14336, vocab=32000)
@@ -113,3 +115,12 @@ def test_the_bubble_is_the_textbooks(interleave):
     parts = estimate(load, Machine(find_profile("a100"), "bf16", IDEAL)).parts
     bubble = parts.pop("pipeline_bubble")
     assert bubble / sum(parts.values()) == pytest.approx(3 / 32 / interleave, rel=0.02)
+
+
+def test_a_long_runs_goodput_is_lost_to_forward_passes_and_a_short_ones_to_its_start():
+    best = estimate(workload(LLAMA), Machine(find_profile("a100"), "bf16", Efficiency()))
+    steps, never = 10**9, 1e15
+    # Validating on three times the training's sequences costs as much as the training.
+    validated = 3 * steps * best.load.global_batch
+    assert run_goodput(best, steps, validated, 0, PlanSpec(), never) == pytest.approx(0.5, 1e-3)
+    assert run_goodput(best, 1, 0, 0, PlanSpec(), never) < 0.1
