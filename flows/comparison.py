@@ -6,7 +6,7 @@ from pathlib import Path
 
 from seatrial.core.errors import BadInput
 from seatrial.core.files import check_writable, fresh_name, write_atomically
-from seatrial.core.results import RESULT_FILE
+from seatrial.core.results import RESULT_FILE, Language
 from seatrial.core.spec import users_path
 from seatrial.report.summary import print_ranking
 from seatrial.report.verdict import print_verdict, write_verdict_page
@@ -43,7 +43,9 @@ def compare(names: Sequence[str], spec: TrialSpec, as_json: bool) -> int:
     if (out / RESULT_FILE).exists():
         raise BadInput(f"out={out} holds a run, whose report would be lost. Choose another out.")
     for number, verdict in enumerate(verdicts):
-        folder = publish(verdict, out / str(number) if len(verdicts) > 1 else out)
+        folder = publish(
+            verdict, out / str(number) if len(verdicts) > 1 else out, spec.report.language
+        )
         if as_json:
             print(verdict.model_dump_json())
         else:
@@ -53,9 +55,9 @@ def compare(names: Sequence[str], spec: TrialSpec, as_json: bool) -> int:
     return worst_status([verdict.exit_status for verdict in verdicts])
 
 
-def publish(verdict: Verdict, folder: Path) -> Path:
+def publish(verdict: Verdict, folder: Path, language: Language) -> Path:
     write_atomically(folder / VERDICT_FILE, verdict.model_dump_json(indent=1) + "\n")
-    write_verdict_page(verdict, folder)
+    write_verdict_page(verdict, folder, language)
     return folder
 
 

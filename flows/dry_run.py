@@ -95,5 +95,5 @@ def _publish(
     if request.spec.report.enabled:
         from seatrial.report.page import write_page
 
-        write_page(result, request.out)
+        write_page(result, request.out, request.spec.report.language)
     return result

@@ -157,7 +157,9 @@ class Logbook:
     def _publish(self, result: Result) -> list[Path]:
         out, result = self.request.out, result.without_secrets()
         result.write(out)
-        return [out / RESULT_FILE, *([write_page(result, out)] if self.spec.report.enabled else [])]
+        if not self.spec.report.enabled:
+            return [out / RESULT_FILE]
+        return [out / RESULT_FILE, write_page(result, out, self.spec.report.language)]
 
     @property
     def _open_runs(self) -> set[RunPath]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from prefect import flow
 from prefect.artifacts import create_markdown_artifact
@@ -14,11 +13,11 @@ from seatrial.core.files import write_atomically
 from seatrial.core.results import RESULT_FILE, Result
 from seatrial.core.secrets import redact
 from seatrial.core.telemetry import NO_TELEMETRY
-from seatrial.flows.session import VERDICT_FOLDER, run_requests
+from seatrial.flows.session import run_requests
 from seatrial.flows.webhook import notify
 from seatrial.report.markdown import markdown_summary
 from seatrial.stages.trial.spec import Request
-from seatrial.stages.verdict.record import VERDICT_FILE, Verdict
+from seatrial.stages.verdict.record import Verdict
 
 _PIN_FILE = "nightly-baseline"
 
@@ -66,7 +65,7 @@ def _report(name: str, requests: Sequence[Request], status: int) -> None:
     results = {
         one.out: Result.read(one.out) for one in requests if (one.out / RESULT_FILE).exists()
     }
-    verdicts = {out: verdict for out in results if (verdict := _verdict_in(out / VERDICT_FOLDER))}
+    verdicts = {out: verdict for out in results if (verdict := Verdict.of_run(out))}
     problems = [verdict.headline for verdict in verdicts.values() if verdict.verdict != "pass"]
     problems += [result.error for result in results.values() if result.error]
     if status and not problems:
@@ -79,7 +78,3 @@ def _report(name: str, requests: Sequence[Request], status: int) -> None:
         notify(headline, status, [str(out) for out in results], list(verdicts.values()))
     if status not in (0, 3):
         raise RunFailed(headline)
-
-
-def _verdict_in(folder: Path) -> Verdict | None:
-    return Verdict.read(folder) if (folder / VERDICT_FILE).exists() else None

@@ -22,11 +22,11 @@ from seatrial.stages.trial.preflight import check_request
 from seatrial.stages.trial.reuse import with_leaders_recipe, with_recipe
 from seatrial.stages.trial.spec import Request
 from seatrial.stages.verdict.comparable import check_baselines
+from seatrial.stages.verdict.record import VERDICT_FOLDER
 from seatrial.stages.verdict.runs import runs_in
 from seatrial.stages.verdict.stage import judge
 
 LOG_FILE = "seatrial.log"
-VERDICT_FOLDER = "verdict"
 
 
 def run_requests(requests: Sequence[Request]) -> int:
@@ -124,7 +124,11 @@ def _verdict(request: Request) -> int:
     except SeatrialError as error:
         say(f"seatrial: {error}")
         return RunFailed.exit_status if request.follows else error.exit_status
-    print_verdict(verdict, publish(verdict, request.out / VERDICT_FOLDER))
+    print_verdict(verdict, publish(verdict, request.out / VERDICT_FOLDER, spec.report.language))
+    if spec.report.enabled:  # its first answer rests on the verdict
+        from seatrial.report.page import write_page
+
+        write_page(run.result, request.out, spec.report.language)
     return verdict.exit_status
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from rig.cli import environment
 from rig.data import REPOSITORY
-from rig.pages import PAGES, blocks_of, prose_of
+from rig.manual import PAGES, blocks_of, prose_of
 from seatrial.cli.grammar import TRIAL_COMMANDS, parse
 from seatrial.compose import compose, requests_for
 

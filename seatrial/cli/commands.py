@@ -115,6 +115,7 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
+    from seatrial.compose import compose
     from seatrial.core.results import Result
     from seatrial.core.spec import users_path
     from seatrial.report.page import write_page
@@ -122,12 +123,12 @@ def _report(arguments: argparse.Namespace) -> int:
     from seatrial.report.verdict import print_verdict, write_verdict_page
     from seatrial.stages.verdict.record import VERDICT_FILE, Verdict
 
-    folder = users_path(arguments.folder)
+    folder, language = users_path(arguments.folder), compose(arguments.overrides).report.language
     if (folder / VERDICT_FILE).exists():
-        write_verdict_page(verdict := Verdict.read(folder), folder)
+        write_verdict_page(verdict := Verdict.read(folder), folder, language)
         print_verdict(verdict, folder)
     else:
-        write_page(result := Result.read(folder), folder)
+        write_page(result := Result.read(folder), folder, language)
         print_summary(result, folder)
     return 0
 

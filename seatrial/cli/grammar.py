@@ -66,7 +66,9 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
             "-m", "--multirun", action="store_true", help="run every combination of KEY=A,B"
         )
         trial.add_argument("--json", action="store_true", help="print each result as a JSON line")
-    add("report", "redraw a run's page and summary").add_argument("folder", metavar="DIR")
+    report = add("report", "redraw a run's page and summary")
+    report.add_argument("folder", metavar="DIR")
+    _with_overrides(report)
     compare = _with_runs(add("compare", "judge candidates against the first run, the baseline"))
     compare.add_argument("--json", action="store_true", help="print each verdict as a JSON line")
     _with_runs(add("rank", "put any number of runs in order"))

@@ -14,6 +14,7 @@ from seatrial.core.spec import Record
 from seatrial.core.text import NotText, read_text
 
 Basis = Literal["measured", "emulated", "modelled"]
+Language = Literal["en", "zh"]
 Status = Literal["ok", "failed", "diverged", "interrupted"]
 Origin = Literal["user", "preset", "recipe", "sweep", "pilot", "plan", "budget", "default"]
 

@@ -19,7 +19,7 @@ def markdown_summary(
         if verdict := verdicts.get(folder):
             checks = [(c.group, c.outcome, c.basis or "", c.detail) for c in verdict.checks]
             parts.append(_table(("check", "outcome", "basis", "detail"), checks))
-        figures = [(f.label, f.value, f.basis, f.note) for f in headline_figures(result)]
+        figures = [(f.label, f.value, f.basis, f.remarks) for f in headline_figures(result)]
         parts.append(_table(("figure", "value", "basis", "note"), figures))
     return "\n\n".join(parts) + "\n"
 

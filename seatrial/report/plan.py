@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.table import Table
 
 from seatrial.core.results import Result
-from seatrial.report.figures import number
+from seatrial.report.numbers import number
 from seatrial.report.summary import plain_console
 from seatrial.stages.plan.record import WHAT_IFS, Plan
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from seatrial.core.updates import Progress
-from seatrial.report.figures import duration
+from seatrial.report.numbers import duration
 from seatrial.report.terminal import say, user_console
 
 _SECONDS_BETWEEN_LINES = 15

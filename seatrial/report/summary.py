@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.table import Table
 
 from seatrial.core.results import RESULT_FILE, Result
-from seatrial.report.figures import caveats, headline_figures, number
+from seatrial.report.figures import caveats, headline_figures
+from seatrial.report.numbers import number
 
 REPORT_FILE = "report.html"
 _RANKING_COLUMNS = {
@@ -31,7 +32,7 @@ def print_summary(result: Result, folder: Path) -> None:
         table.add_column(justify=justify, style=style, no_wrap=True)  # type: ignore[arg-type]
     table.add_column(style="dim")
     for figure in headline_figures(result):
-        table.add_row(figure.label, figure.value, figure.basis, figure.note)
+        table.add_row(figure.label, figure.value, figure.basis, figure.remarks)
     console.print(table)
     if result.choices:
         chosen = (f"{key}={one.value} ({one.origin})" for key, one in result.choices.items())

@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from seatrial.core.files import write_atomically
+from seatrial.core.results import Language
 from seatrial.report.summary import REPORT_FILE, plain_console
 from seatrial.stages.verdict.record import VERDICT_FILE, Side, Verdict
 
@@ -30,16 +31,20 @@ def print_verdict(verdict: Verdict, folder: Path) -> None:
         console.print(f"{label}: {folder / name}", soft_wrap=True)
 
 
-def write_verdict_page(verdict: Verdict, folder: Path) -> Path:
-    from seatrial.report import verdict_charts
-    from seatrial.report.templates import render
+def write_verdict_page(verdict: Verdict, folder: Path, language: Language = "en") -> Path:
+    from seatrial.report.answers import TONES, verdict_answers
+    from seatrial.report.charts.verdict import charts_of
+    from seatrial.report.rendering import render
 
     ours, theirs = verdict.baseline.environment, verdict.candidate.environment
     html = render(
         "verdict.html.jinja",
+        language=language,
         verdict=verdict,
+        answers=list(verdict_answers(verdict)),
+        tones=TONES,
         describe=describe,
-        charts=list(verdict_charts.charts_of(verdict)),
+        charts=list(charts_of(verdict)),
         environment={key: (ours.get(key, ""), theirs.get(key, "")) for key in ours | theirs},
     )
     write_atomically(folder / REPORT_FILE, html)

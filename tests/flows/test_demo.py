@@ -9,9 +9,9 @@ import urllib.request
 
 import psutil
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rig.cli import alive, result_in, seatrial, start
+from rig.pages import text_of, untranslated
 from rig.records import mlflow_client, mlflow_runs, prefect_states
 from seatrial.flows.servers import free_port
 
@@ -38,7 +38,8 @@ def out(done, workplace):
 def test_it_learns_the_facts_and_is_labelled_a_demo(done, out):
     assert result_in(out)["metrics"]["eval/cloze_accuracy"] >= 0.6
     assert "Demo exam by cloze" in done.stdout
-    assert "Demo exam by cloze" in (out / "report.html").read_text("utf-8")
+    assert "Demo exam by cloze" in text_of(out / "report.html")
+    assert untranslated(out / "report.html") == []
 
 
 def test_the_terminal_has_progress_and_no_noise_and_the_folder_no_litter(done, workplace):
@@ -94,6 +95,8 @@ def test_goodput_is_the_steps_own_time_over_the_wall_time(out):
 
 
 def test_transformers_gives_the_exported_model_the_exams_log_probabilities(out):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     model = AutoModelForCausalLM.from_pretrained(out / "train/model")
     tokenizer = AutoTokenizer.from_pretrained(out / "train/model")
     answer = json.loads((out / "eval/predictions.jsonl").read_bytes().splitlines()[0])
@@ -179,6 +182,7 @@ def test_post_training_the_demos_model_lowers_its_loss_and_teaches_it_the_prefer
     assert metrics["posttrain/sft_loss_after"] < 0.5 * metrics["posttrain/sft_loss_before"]
     assert metrics["posttrain/preference_accuracy"] >= 0.65
     assert 0 < metrics["posttrain/dpo/mfu"] < 1
-    assert "DPO&#39;s replies" in (tmp_path / "report.html").read_text("utf-8")
+    assert "DPO's replies" in text_of(tmp_path / "report.html")
+    assert untranslated(tmp_path / "report.html") == []
     dpo = mlflow_runs(home, tmp_path)["trial/posttrain/dpo"].data.metrics
     assert dpo["train/chosen_logprob"] > dpo["train/rejected_logprob"]

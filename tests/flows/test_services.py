@@ -7,6 +7,7 @@ import pytest
 
 from rig.cli import TINY_TRAINING, result_in, seatrial
 from rig.data import write_corpus
+from rig.pages import text_of, untranslated
 from rig.records import mlflow_runs, prefect_states
 from seatrial.core.event_files import history
 
@@ -33,7 +34,8 @@ def test_a_multirun_goes_on_past_a_diverged_job_and_its_runs_compare(home, prefe
     wild, sane = tmp_path / "m" / "0", tmp_path / "m" / "1"
     assert [result_in(out)["status"] for out in (wild, sane)] == ["diverged", "ok"]
     assert "train/val_loss" not in result_in(wild)["metrics"]
-    assert "Training diverged" in (wild / "report.html").read_text("utf-8")
+    assert "in the stage train. Training diverged" in text_of(wild / "report.html")
+    assert untranslated(wild / "report.html") == []
     assert [result_in(out)["metrics"]["data/reused"] for out in (wild, sane)] == [0, 1]
 
     trials = [mlflow_runs(home, out)["trial"] for out in (wild, sane)]
@@ -104,7 +106,8 @@ def test_a_backend_multirun_takes_the_first_jobs_recipe_and_ends_in_a_verdict(
     )
     assert done.returncode == 0, done.stderr
     assert "PASS on numerics, stability" in done.stdout
-    assert "Right by cloze" in (tmp_path / "1/verdict/report.html").read_text("utf-8")
+    assert "Right by cloze" in text_of(tmp_path / "1/verdict/report.html")
+    assert "Did it train correctly? Yes" in text_of(tmp_path / "1/report.html")
     first, second = (result_in(tmp_path / name) for name in "01")
     assert second["choices"]["train.lr"] == first["choices"]["train.lr"] | {"origin": "recipe"}
     assert second["basis"]["eval/accuracy"] == "emulated"
@@ -126,6 +129,8 @@ def test_parallel_auto_trains_in_the_plans_layout_and_checks_the_plan(home, pref
     assert result["environment"]["layout"].endswith(f" {chosen['train.micro_batch']['value']}")
     ratio = metrics["plan/step_seconds"] / metrics["train/step_seconds"]
     assert metrics["plan/step_error"] == pytest.approx(ratio - 1)
+    ratio = metrics["plan/run_goodput"] / metrics["stability/goodput"]
+    assert metrics["plan/goodput_error"] == pytest.approx(ratio - 1)
     assert "Planned seconds a step" in done.stdout
 
 
@@ -138,5 +143,6 @@ def test_the_gate_stops_a_trial_before_the_full_run(home, prefect_url, tmp_path)
     )
     assert (done.returncode, result_in(tmp_path)["status"]) == (1, "diverged")
     assert "pilot.gate=false" in done.stderr
-    assert "it diverged" in (tmp_path / "report.html").read_text("utf-8")
+    assert "it diverged" in text_of(tmp_path / "report.html")
+    assert untranslated(tmp_path / "report.html") == []
     assert not (tmp_path / "train").exists()

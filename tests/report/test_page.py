@@ -1,9 +1,10 @@
 import json
 
-import lxml.html
 import pytest
 
 from rig.data import write_files
+from rig.pages import text_of
+from seatrial.cli import main
 from seatrial.core.errors import BadInput
 from seatrial.core.results import Result
 from seatrial.report.page import write_page
@@ -26,8 +27,7 @@ def scored(low, high, exam="ceval"):
 
 def shown(result, folder, capsys):
     print_summary(result, folder)
-    page = lxml.html.fromstring(write_page(result, folder).read_bytes())
-    return capsys.readouterr().out, page.body.text_content()
+    return capsys.readouterr().out, text_of(write_page(result, folder))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_users_text_stays_text(tmp_path, capsys):
     result = Result(
         status="failed",
         error=HOSTILE,
-        command=HOSTILE,
+        command=f"'{HOSTILE}'",
         notices=[HOSTILE],
         files={"data/account": "account.json"},
     )
@@ -71,6 +71,51 @@ def test_a_diverged_run_still_gets_its_curves(tmp_path):
     metrics = {"train/tokens": 20, "train/steps_done": 2}
     result = Result(status="diverged", metrics=metrics, files={"train/steps": "steps.csv"})
     assert write_page(result, tmp_path).read_text("utf-8").count("<svg") == 4
+
+
+@pytest.mark.parametrize(
+    ("status", "metrics", "answer"),
+    [
+        ("ok", {"train/val_loss": 2.0}, "No sign of a fault"),
+        ("ok", {"train/val_loss": 2.0, "stability/bad_steps": 2}, "Look closer"),
+        ("ok", {"train/val_loss": 2.0, "scaling/predicted_loss_high": 1.9}, "Look closer"),
+        ("diverged", {}, "No It diverged."),
+        ("interrupted", {"train/steps_done": 1200}, "Not known Training stopped at step 1,200."),
+        ("failed", {}, "Not known No model was trained."),
+    ],
+)
+def test_the_first_answer_claims_no_more_than_the_run_shows(tmp_path, status, metrics, answer):
+    result = Result(status=status, command="seatrial run", metrics=metrics)
+    assert f"Did it train correctly? {answer}" in text_of(write_page(result, tmp_path))
+
+
+def test_a_failed_run_says_where_and_why_in_both_languages(tmp_path):
+    error = "Every pilot diverged. Lower pilot.lr_factors, or set train.lr."
+    result = Result(status="diverged", stopped_in="pilot", error=error, command="seatrial run")
+    page = write_page(result, tmp_path)
+    assert f"ended early, in the stage pilot. {error}" in text_of(page)
+    assert "How fast? Not measured" in text_of(page)
+    assert "在 pilot 阶段提前结束。 所有试验均发散。" in text_of(page, "zh")
+
+
+def test_a_damaged_file_costs_only_its_own_part(tmp_path):
+    write_files(tmp_path, {"account.json": "{", "steps.csv": "step,loss\n1\n"})
+    files = {"data/account": "account.json", "train/steps": "steps.csv", "plan/layouts": "gone"}
+    page = write_page(scored(0.3, 0.4).model_copy(update={"files": files}), tmp_path)
+    assert text_of(page).count("is damaged") == 2
+    assert "C-Eval by letter 35.0%" in text_of(page)
+
+
+def test_a_redrawn_page_opens_in_the_language_that_is_asked_for(tmp_path):
+    Result(status="ok").write(tmp_path)
+    assert main(["report", str(tmp_path), "report.language=zh"]) == 0
+    assert 'id="zh" checked' in (tmp_path / "report.html").read_text("utf-8")
+    assert main(["report", str(tmp_path), "report.language=fr"]) == 2
+
+
+def test_the_command_that_repeats_a_run_does_not_name_its_ended_folder(tmp_path):
+    result = Result(status="ok", command="seatrial train 'out=my run' 'data.path=a b'")
+    assert "the run seatrial train 'data.path=a b'" in text_of(write_page(result, tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from seatrial.core.devices import DeviceProfile, DeviceSpec
 from seatrial.core.faults import FaultSpec
 from seatrial.core.jobs import CheckpointSpec, TrainingExam
 from seatrial.core.layout import Layout
+from seatrial.core.results import Language
 from seatrial.core.secrets import redact, redacted
 from seatrial.core.spec import Count, Seed, Spec, UserPath, flattened
 from seatrial.core.store import Store
@@ -44,6 +45,8 @@ Stage = Literal[
 class ReportSpec(Spec):
     enabled: bool = True
     """Whether a run draws `report.html`."""
+    language: Language = "en"
+    """The one that the page opens in. It holds both."""
 
 
 class UiSpec(Spec):

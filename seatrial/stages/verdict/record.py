@@ -11,6 +11,8 @@ from seatrial.core.results import Basis
 from seatrial.core.spec import Record
 
 VERDICT_FILE = "verdict.json"
+VERDICT_FOLDER = "verdict"
+"""In the folder of a run that was judged against a baseline."""
 Answer = Literal["pass", "fail", "inconclusive"]
 Outcome = Answer | Literal["not judged"]
 Group = Literal["numerics", "speed", "stability", "scores"]
@@ -66,6 +68,12 @@ class Verdict(Record):
             raise BadInput(
                 f"{folder / VERDICT_FILE} is damaged, or from a newer seatrial."
             ) from None
+
+    @classmethod
+    def of_run(cls, run: Path) -> "Verdict | None":
+        """If the run was judged against a baseline."""
+        folder = run / VERDICT_FOLDER
+        return cls.read(folder) if (folder / VERDICT_FILE).exists() else None
 
     @property
     def exit_status(self) -> int:

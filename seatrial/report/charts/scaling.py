@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from seatrial.core.results import Result
-from seatrial.report.charts import INK, MEASURED, MODELLED, Chart, Columns, axes_of, cross_out
+from seatrial.report.charts.canvas import INK, MEASURED, MODELLED, Chart, axes_of, cross_out
+from seatrial.report.evidence import Columns
 from seatrial.stages.scaling.law import Law
 from seatrial.stages.scaling.optimum import Costs
 from seatrial.stages.scaling.solver import Floats

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from seatrial.report.charts import INK, MEASURED, MODELLED, Chart, axes_of
+from seatrial.report.charts.canvas import INK, MEASURED, MODELLED, Chart, axes_of
 from seatrial.stages.plan.record import WHAT_IFS, Plan
 
 _COLOURS = (
@@ -35,7 +35,7 @@ def charts_of(plan: Plan) -> Iterator[Chart]:
 
 def _stacked(chart: Chart, unit: str, rows: Sequence[Mapping[str, float]]) -> Chart:
     places, left = range(1, len(rows) + 1), [0.0] * len(rows)
-    with axes_of(chart, unit, "layout") as axes:
+    with axes_of(chart, unit, "layout", height=3.1 if len(rows) > 2 else 2) as axes:
         for part, colour in zip(rows[0], _COLOURS, strict=False):
             sizes = [row[part] for row in rows]
             if any(size > sum(row.values()) / 200 for size, row in zip(sizes, rows, strict=True)):
@@ -43,7 +43,7 @@ def _stacked(chart: Chart, unit: str, rows: Sequence[Mapping[str, float]]) -> Ch
                 axes.barh(places, sizes, 0.6, left, color=colour, label=label)
             left = [before + size for before, size in zip(left, sizes, strict=True)]
         axes.set_yticks(places[:: 1 + len(rows) // 12])
-        axes.set_ylim(max(3, len(rows)) + 0.6, 0.4)
+        axes.set_ylim(max(2, len(rows)) + 0.6, 0.4)
         axes.set_axisbelow(True)
         axes.figure.legend(loc="outside right upper", fontsize=8)
     return chart

@@ -6,7 +6,7 @@ from statistics import median
 from matplotlib.ticker import EngFormatter
 
 from seatrial.core.readings import Readings
-from seatrial.report.charts import INK, MEASURED, MODELLED, Chart, axes_of
+from seatrial.report.charts.canvas import INK, MEASURED, MODELLED, Chart, axes_of
 
 _COLOURS = (MEASURED, MODELLED, INK)
 

@@ -1,10 +1,12 @@
 """Post-training's charts: each phase's loss, and what DPO does to both replies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from seatrial.report.charts import INK, MEASURED, Chart, Columns, axes_of, loss_chart
+from seatrial.report.charts.canvas import INK, MEASURED, Chart, axes_of
+from seatrial.report.charts.training import loss_chart
+from seatrial.report.evidence import Evidence
+from seatrial.report.figures.posttraining import PHASES
 
-PHASES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO"}
 _CAPTIONS = {
     "sft": "Nats a token of the replies. The model is that of the lowest dot after the first.",
     "reward": "Nats a pair; 0.69 is chance.",
@@ -12,12 +14,12 @@ _CAPTIONS = {
 }
 
 
-def charts_of(columns: Callable[[str], Columns | None]) -> Iterator[Chart]:
+def charts_of(run: Evidence) -> Iterator[Chart]:
     for phase, title in PHASES.items():
-        if steps := columns(f"posttrain/{phase}/steps"):
-            chart = loss_chart(steps, columns(f"posttrain/{phase}/validation"), None)
+        if steps := run.columns(f"posttrain/{phase}/steps"):
+            chart = loss_chart(steps, run.columns(f"posttrain/{phase}/validation"), None)
             yield Chart(title, _CAPTIONS[phase], chart.svg)
-    if steps := columns("posttrain/dpo/steps"):
+    if steps := run.columns("posttrain/dpo/steps"):
         chart = Chart("DPO's replies", "The mean log-probability of a reply, in each step's pairs.")
         with axes_of(chart, "step", "log-probability") as axes:
             for side, colour, line in (("chosen", MEASURED, "-"), ("rejected", INK, ":")):

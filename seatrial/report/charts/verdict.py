@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from seatrial.report.charts import INK, MEASURED, MODELLED, Chart, axes_of
+from seatrial.report.charts.canvas import INK, MEASURED, MODELLED, Chart, axes_of
 from seatrial.stages.verdict.record import Verdict
 
 _LEAST_ERROR = 1e-8

@@ -1,44 +1,45 @@
-"""The page's charts, as inline SVG. They hold numbers and our own words, never users' text."""
+"""A run's curves, step by step, and its speed-up over ranks."""
 
-import io
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-Columns = Mapping[str, NDArray[np.float64]]
+from seatrial.report.charts.canvas import INK, MEASURED, MODELLED, Chart, axes_of
+from seatrial.report.evidence import Columns, Evidence
 
-INK, MEASURED, MODELLED = "#1d2733", "#1769aa", "#c2570c"
-_RUNGS = ("#7fb3d5", "#3d8fc4", "#145a8d", "#0b3350")
 _MAX_POINTS = 600
-_STYLE = {
-    "svg.fonttype": "none",  # the browser draws the text
-    "svg.hashsalt": "seatrial",
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#9aa5b1",
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#e8ecf0",
-    "legend.frameon": False,
+_WEAK, _STRONG = "#7fb3d5", "#145a8d"
+_OF_EXPERTS = {
+    "moe/imbalance": ("Expert load", "The busiest expert of any layer, over an even share."),
+    "moe/dropped_share": ("Dropped by experts", "The share of choices that were past capacity."),
 }
 
 
-@dataclass
-class Chart:
-    title: str
-    caption: str
-    svg: str = ""
-    is_wide: bool = False
-    key: list[tuple[str, str]] = field(default_factory=list)
-    """Colours and what they stand for. The page writes it, since it may hold users' text."""
+def charts_of(run: Evidence) -> Iterator[Chart]:
+    if runs := run.columns("speedup/runs"):
+        yield _speedup_chart(runs)
+    if not (steps := run.columns("train/steps")):
+        return
+    metrics = run.result.metrics
+    yield loss_chart(steps, run.columns("train/validation"), metrics.get("scaling/predicted_loss"))
+    tokens_per_step = metrics["train/tokens"] / metrics["train/steps_done"]
+    speed_title = "The host's throughput" if "emulates" in run.result.environment else "Throughput"
+    for title, caption, values in (
+        (speed_title, "Tokens a second, step by step.", tokens_per_step / steps["seconds"]),
+        ("Gradient norm", "Before clipping.", steps["grad_norm"]),
+        ("Learning rate", "", steps["lr"]),
+    ):
+        yield _step_chart(title, caption, steps["step"], values)
+    if exams := run.columns("train/exams"):
+        for name in (name for name in exams if name != "step"):
+            title = name.removeprefix("eval/").replace("_", " ").capitalize()
+            yield _step_chart(title, "In the exam, during training.", exams["step"], exams[name])
+    if experts := run.columns("train/experts"):
+        for column, (title, caption) in _OF_EXPERTS.items():
+            yield _step_chart(title, caption, experts["step"], experts[column])
 
 
 def loss_chart(steps: Columns, validation: Columns | None, predicted: float | None) -> Chart:
@@ -53,7 +54,7 @@ def loss_chart(steps: Columns, validation: Columns | None, predicted: float | No
     return chart
 
 
-def step_chart(
+def _step_chart(
     title: str, caption: str, step: NDArray[np.float64], values: NDArray[np.float64]
 ) -> Chart:
     chart = Chart(title, caption)
@@ -63,29 +64,17 @@ def step_chart(
     return chart
 
 
-def speedup_chart(runs: Columns) -> Chart:
+def _speedup_chart(runs: Columns) -> Chart:
     chart = Chart("Speed-up", "Strong scaling keeps the global batch; weak keeps each rank's.")
     ranks = runs["ranks"]
     with axes_of(chart, "ranks", "tokens a second") as axes:
         axes.plot(ranks, ranks / ranks[0] * runs["weak_tokens_per_s"][0], ":", c=INK, label="ideal")
-        axes.plot(ranks, runs["weak_tokens_per_s"], "s-", c=_RUNGS[0], label="weak")
-        axes.plot(ranks, runs["strong_tokens_per_s"], "o-", c=_RUNGS[2], label="strong")
+        axes.plot(ranks, runs["weak_tokens_per_s"], "s-", c=_WEAK, label="weak")
+        axes.plot(ranks, runs["strong_tokens_per_s"], "o-", c=_STRONG, label="strong")
         axes.set_xticks(ranks)
         axes.set_ylim(bottom=0)
         axes.legend()
     return chart
-
-
-@contextmanager
-def axes_of(chart: Chart, x_label: str, y_label: str, height: float = 3.1) -> Iterator[Axes]:
-    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(10.6 if chart.is_wide else 5.2, height), layout="constrained")
-        yield figure.add_subplot(xlabel=x_label, ylabel=y_label)
-        text = io.StringIO()
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
-        )
-    chart.svg = text.getvalue()[text.getvalue().index("<svg") :]
 
 
 def _curve(axes: Axes, x: NDArray[np.float64], y: NDArray[np.float64], label: str = "") -> None:
@@ -98,8 +87,3 @@ def _curve(axes: Axes, x: NDArray[np.float64], y: NDArray[np.float64], label: st
         low, high = np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts)
         axes.fill_between(middle, low, high, color=MEASURED, alpha=0.2, lw=0)
     axes.plot(middle, mean, c=MEASURED, lw=1, label=label, marker="." if len(x) < 30 else "")
-
-
-def cross_out(axes: Axes, x: NDArray[np.float64]) -> None:
-    """Marks runs that diverged, along the top."""
-    axes.plot(x, np.full(len(x), 0.96), "x", c=MODELLED, transform=axes.get_xaxis_transform())

@@ -7,7 +7,8 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.ticker import NullFormatter
 
-from seatrial.report.charts import MEASURED, Chart, Columns, axes_of, cross_out
+from seatrial.report.charts.canvas import MEASURED, Chart, axes_of, cross_out
+from seatrial.report.evidence import Columns
 from seatrial.stages.pilot.record import MixPath, PilotRecord
 
 

@@ -1,6 +1,6 @@
 """Each rank's time, and the faults that were noticed."""
 
-from seatrial.report.charts import INK, MEASURED, Chart, axes_of
+from seatrial.report.charts.canvas import INK, MEASURED, Chart, axes_of
 from seatrial.stages.train.stability import Timeline
 
 _COLOURS = {

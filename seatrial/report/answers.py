@@ -1,0 +1,130 @@
+"""A page's first screen: the buyer's questions, and how near the predictions were."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from seatrial.core.results import Result
+from seatrial.report.figures import scores, training
+from seatrial.report.figures.figure import Figure, filled, interval
+from seatrial.stages.verdict.record import Check, Verdict, worst
+
+Tone = Literal["good", "bad", "doubt", "none"]
+TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "doubt"}
+_MOST_FIGURES = 2
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    word: str = ""
+    tone: Tone = "none"
+    figures: list[Figure] = field(default_factory=list)
+    remark: str = ""
+    checks: list[Check] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    what: str
+    predicted: str
+    uncertainty: str
+    found: str
+    basis: str
+    """Of what was found. What was predicted is modelled."""
+    error: float | None
+
+
+def answers_of(result: Result, verdict: Verdict | None) -> list[Answer]:
+    """None for a command that trains nothing. Its page begins with its own figures."""
+    if "train/steps" not in result.files and not result.command.startswith("seatrial run"):
+        return []
+    marks = [one for one in scores.scores(result) if one.spread and one.value.endswith("%")]
+    reliability = training.what_no_failure_shows(result)
+    return [
+        _correctness(result, verdict),
+        _by_figures("How fast?", list(training.speed(result))),
+        _by_figures("How reliably?", list(training.stability(result)), reliability),
+        _by_figures("How good is the model?", marks, otherwise="No exam was scored."),
+    ]
+
+
+def predictions_of(result: Result) -> Iterator[Prediction]:
+    is_drill = "projection/drill_goodput" in result.metrics
+    goodput = "projection/drill_goodput" if is_drill else "plan/run_goodput"
+    for what, predicted, found, form in (
+        ("Loss", "scaling/predicted_loss", "train/val_loss", ".3f"),
+        ("Seconds a step", "plan/step_seconds", "train/step_seconds", ".3g"),
+        ("GiB of tensors", "plan/memory_gib", "train/tensor_memory_gib", ".3g"),
+        ("Goodput", goodput, "stability/goodput", ".1%"),
+    ):
+        # An emulated device's timings are the plan's own, and cannot check it.
+        basis = result.basis.get(found, "modelled")
+        guess, truth = result.metrics.get(predicted), result.metrics.get(found)
+        truth = None if basis == "modelled" else truth
+        afterwards = "from this drill's own costs" if predicted.startswith("projection/") else ""
+        yield Prediction(
+            what=what,
+            predicted="" if guess is None else format(guess, form),
+            uncertainty=interval(result, predicted, form) or afterwards or "no interval",
+            found="" if truth is None else format(truth, form),
+            basis=basis,
+            error=guess / truth - 1 if guess is not None and truth else None,
+        )
+
+
+def verdict_answers(verdict: Verdict) -> Iterator[Answer]:
+    for group, question in (
+        ("numerics", "As correct?"),
+        ("speed", "As fast?"),
+        ("stability", "As reliable?"),
+        ("scores", "As good a model?"),
+    ):
+        checks = [check for check in verdict.checks if check.group == group]
+        judged = [check for check in checks if check.outcome != "not judged"]
+        word = worst(check.outcome for check in judged) if judged else "not judged"
+        deciding = [check for check in checks if check.outcome == word][:_MOST_FIGURES]
+        yield Answer(question, word, TONES.get(word, "none"), checks=deciding)
+
+
+def _by_figures(
+    question: str,
+    figures: list[Figure],
+    remark: str = "",
+    otherwise: str = "The run did not get that far.",
+) -> Answer:
+    if not figures:
+        return Answer(question, "Not measured", remark=otherwise)
+    return Answer(question, figures=figures[:_MOST_FIGURES], remark=remark)
+
+
+def _correctness(result: Result, verdict: Verdict | None) -> Answer:
+    answer = Answer("Did it train correctly?", figures=list(training.learning(result))[:1])
+    numerics = [c for c in verdict.checks if c.group == "numerics"] if verdict else []
+    if result.status == "diverged":
+        return replace(answer, word="No", tone="bad", remark="It diverged.")
+    if failed := [check.detail for check in numerics if check.outcome == "fail"]:
+        return replace(answer, word="No", tone="bad", remark=failed[0])
+    if "train/val_loss" not in result.metrics:
+        stopped = filled("Training stopped at step {train/steps_done:,}.", result)
+        return replace(answer, word="Not known", remark=stopped or "No model was trained.")
+    doubts = [check.detail for check in numerics if check.outcome == "inconclusive"]
+    if doubts := [*doubts, *_doubts(result)]:
+        return replace(answer, word="Look closer", tone="doubt", remark=" ".join(doubts))
+    if numerics and all(check.outcome == "pass" for check in numerics):
+        remark = "Its layers and its losses agree with the baseline's."
+        return replace(answer, word="Yes", tone="good", remark=remark)
+    remark = "Only a comparison with a baseline checks the arithmetic."
+    return replace(answer, word="No sign of a fault", tone="good", remark=remark)
+
+
+def _doubts(result: Result) -> Iterator[str]:
+    metrics = result.metrics
+    for name, words in (
+        ("stability/bad_steps", "Steps with a NaN or a zero loss"),
+        ("stability/interruptions_by_cause/silent_corruption", "Silent corruptions"),
+    ):
+        if count := metrics.get(name):
+            yield f"{words}: {count}."
+    if metrics["train/val_loss"] > metrics.get("scaling/predicted_loss_high", float("inf")):
+        yield "The loss is above its forecast's interval."

@@ -1,0 +1,1 @@
+"""The pages' charts, a module for each stage."""
