@@ -25,9 +25,9 @@ def hosts():
 
 @pytest.fixture
 def launcher(hosts, tmp_path):
-    return LauncherSpec(
-        name="torchrun", hosts=list(hosts), shell=write_shell(tmp_path / "ssh", hosts)
-    )
+    shell = write_shell(tmp_path / "ssh", hosts)
+    setup = "export OMP_NUM_THREADS=1"  # each host would take all the cores, which they share
+    return LauncherSpec(name="torchrun", hosts=list(hosts), shell=shell, setup=setup)
 
 
 def anything_runs_on(hosts):

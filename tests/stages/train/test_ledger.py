@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from rig.jobs import tiny_job
+from rig.jobs import MOE, tiny_job
 from seatrial.core.errors import RunFailed
 from seatrial.core.events import (
     Exited,
@@ -12,6 +12,7 @@ from seatrial.core.events import (
     Launched,
     Peak,
     Ready,
+    Routing,
     Saved,
     Step,
     Validated,
@@ -84,6 +85,16 @@ def test_another_device_starts_the_timing_and_the_peak_afresh():
 def test_156_model_tflops_on_an_a100_is_an_mfu_of_a_half(tokens):
     job = tiny_job(tokens)
     assert mfu(job, 156e12 / job.shape.flops_per_token(16), 312e12) == pytest.approx(0.5)
+
+
+def test_the_experts_table_has_a_row_a_step_and_a_column_an_expert(tokens, tmp_path):
+    routing = Routing(aux_loss=1.5, dropped_share=0.25, load=[0.4, 0.3, 0.2, 0.1], imbalance=1.6)
+    ledger = Ledger([step(1, at=1).model_copy(update={"routing": routing})])
+    table = final_findings(tiny_job(tokens, shape=MOE), ledger, tmp_path).files["train/experts"]
+    assert table.read_text().split() == [
+        "step,moe/aux_loss,moe/dropped_share,moe/imbalance,load_0,load_1,load_2,load_3",
+        "1,1.5,0.25,1.6,0.4,0.3,0.2,0.1",
+    ]
 
 
 def test_a_causal_mfu_above_one_is_an_error(tokens, tmp_path):
