@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Public data that the benchmarks read. docs/performance.md lists it.
 DATA ?= ../shared/data
 PEERS := $(VENV)/peers
-BENCHMARKS := $(addprefix bench-,demo training eval data parity faults plans scaling)
+BENCHMARKS := $(addprefix bench-,demo training eval data parity faults plans scaling forecast)
 
 .PHONY: run test suite lint quick docs install bench $(BENCHMARKS)
 
@@ -58,6 +58,9 @@ bench-plans: install | $(DATA)/published
 
 bench-scaling: install | $(DATA)/scaling
 	$(BIN)/python benchmarks/scaling_laws.py $(DATA)/scaling/chinchilla_epoch.csv --trials 0
+
+bench-forecast: install | $(DATA)/corpus $(DATA)/ceval
+	$(BIN)/seatrial run preset=small data.path=$(DATA)/corpus eval.path=$(DATA)/ceval $(ARGS)
 
 $(DATA)/%:
 	@echo "$@ is absent. Set DATA to a folder like that in docs/performance.md." >&2; exit 2

@@ -6,25 +6,24 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from seatrial.core.errors import RunFailed, SeatrialError
 from seatrial.core.results import RESULT_FILE, Result
-from seatrial.flows.comparison import find_runs, publish, rank, worst_status
+from seatrial.flows.comparison import find_runs, rank, worst_status
+from seatrial.flows.judging import judge_trial
 from seatrial.flows.parallel import run_in_children
 from seatrial.flows.prefect_server import prefect_server
 from seatrial.launch.nodes import kept_warm
 from seatrial.report.summary import print_summary
 from seatrial.report.terminal import noise_to, say
-from seatrial.report.verdict import print_verdict
 from seatrial.stages.trial.claim import with_its_first_preset
 from seatrial.stages.trial.folder import claimed, finished_result
 from seatrial.stages.trial.preflight import check_request
 from seatrial.stages.trial.reuse import with_leaders_recipe, with_recipe
 from seatrial.stages.trial.spec import Request
 from seatrial.stages.verdict.comparable import check_baselines
-from seatrial.stages.verdict.record import VERDICT_FOLDER
 from seatrial.stages.verdict.runs import runs_in
-from seatrial.stages.verdict.stage import judge
 
 LOG_FILE = "seatrial.log"
 
@@ -45,7 +44,8 @@ def run_requests(requests: Sequence[Request]) -> int:
         except SeatrialError as error:  # the verdicts must still be given
             say(f"seatrial: {error}")
             statuses.append(error.exit_status)
-    statuses += [_verdict(request) for request in ended if request.baseline]
+    for one in (one for one in ended if one.baseline):
+        statuses.append(judge_trial(one, one.out / LOG_FILE if one.out in session.ran else None))
     return worst_status(statuses)
 
 
@@ -68,9 +68,11 @@ class _Session:
     def __init__(self, stack: ExitStack, jobs: int) -> None:
         self._stack, self._jobs = stack, jobs
         self._begun, self._is_served = 0, False
+        self.ran: set[Path] = set()
 
     def run(self, checked: Sequence[tuple[Request, Result | None]]) -> list[int]:
         pending = [request for request, result in checked if result is None]
+        self.ran |= {request.out for request in pending}
         is_parallel = len(pending) > 1 and pending[0].spec.multirun.parallel > 1
         if pending and not self._is_served:
             say("Starting Prefect and MLflow.")
@@ -112,24 +114,6 @@ def _start_services(request: Request, stack: ExitStack, with_agent: bool) -> Non
     stack.enter_context(
         prefect_server(spec.home, meanwhile=lambda: importlib.import_module("seatrial.flows.trial"))
     )
-
-
-def _verdict(request: Request) -> int:
-    spec = request.spec
-    try:
-        baselines, (run,) = find_runs(str(request.baseline), spec.home), runs_in(request.out)
-        # Of a baseline's repeats with several seeds, this run has one.
-        same_seed = [one for one in baselines if one.settings["seed"] == run.settings["seed"]]
-        verdict = judge(same_seed or baselines, [run], spec.compare)
-    except SeatrialError as error:
-        say(f"seatrial: {error}")
-        return RunFailed.exit_status if request.follows else error.exit_status
-    print_verdict(verdict, publish(verdict, request.out / VERDICT_FOLDER, spec.report.language))
-    if spec.report.enabled:  # its first answer rests on the verdict
-        from seatrial.report.page import write_page
-
-        write_page(run.result, request.out, spec.report.language)
-    return verdict.exit_status
 
 
 def _run(request: Request) -> int:

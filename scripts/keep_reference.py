@@ -5,8 +5,10 @@ If the run was judged against a baseline, that must be kept first and named with
 
 import argparse
 import json
+import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import yaml
@@ -19,11 +21,14 @@ REPOSITORY = Path(__file__).parents[1]
 REFERENCE = Path("results/reference")
 PLACEHOLDERS = {"data": "CORPUS", "eval": "EXAM"}
 OF_THE_CORPUS = ("data/tokenizer", "eval/predictions")
+LOCAL_PATH = re.compile(rb"""[\s"'=](/|\.\./|~/)[a-z]+/""")
 MARKS = ("subject", "id", "prediction", "cloze_prediction", "answer")
 
 
 def keep(run: Path, name: str, baseline: str | None) -> None:
     result, kept = Result.read(run), REPOSITORY / REFERENCE / name
+    if not name.isidentifier() or kept.exists():
+        sys.exit(f"{kept} exists, or its name is not a plain word. Choose another name.")
     is_ours = result.environment.get("corpus") == "demo" and result.is_demo_exam
     files = {
         key: file
@@ -32,13 +37,12 @@ def keep(run: Path, name: str, baseline: str | None) -> None:
         and ((run / file).is_file() or key == "data/tokenizer")
         and (is_ours or key not in OF_THE_CORPUS)
     }
-    shutil.rmtree(kept, ignore_errors=True)
     for file in files.values():
         (kept / file).parent.mkdir(parents=True, exist_ok=True)
         (shutil.copy if (run / file).is_file() else shutil.copytree)(run / file, kept / file)
     if "eval/predictions" in files:
         keep_only_marks(kept / files["eval/predictions"])
-    if not is_ours:
+    if not is_ours and "data/account" in files:
         drop_samples(kept / files["data/account"])
     paths = placeholders(yaml.safe_load((run / CONFIG_FILE).read_bytes()), name, baseline)
     words = (word for word in shlex.split(result.command) if not word.startswith(("home=", "out=")))
@@ -51,6 +55,9 @@ def keep(run: Path, name: str, baseline: str | None) -> None:
         verdict = Verdict.read(run / VERDICT_FOLDER).model_dump_json()
         (kept / VERDICT_FOLDER).mkdir()
         (kept / VERDICT_FOLDER / VERDICT_FILE).write_text(replaced(verdict, paths), "utf-8")
+    if left := [file.name for file in kept.rglob("*.*") if LOCAL_PATH.search(file.read_bytes())]:
+        shutil.rmtree(kept)
+        sys.exit(f"{left} hold local paths. Only data.path and eval.path, in full, are replaced.")
 
 
 def placeholders(config: dict, name: str, baseline: str | None) -> dict[str, str]:

@@ -27,6 +27,11 @@ class Run(NamedTuple):
     folder: Path
     result: Result
 
+    @property
+    def verdict(self) -> Verdict | None:
+        """If the run was judged, under `compare.baseline`."""
+        return Verdict.of_run(self.folder)
+
 
 Folder = str | os.PathLike[str] | Run
 
@@ -57,11 +62,11 @@ def load(folder: Folder) -> Run:
     return Run(path := _path(folder), Result.read(path))
 
 
-def redraw(folder: Folder) -> Path:
+def redraw(folder: Folder, *overrides: str) -> Path:
     """Draws a run's or a verdict's page again, and returns its file."""
     from seatrial.report.summary import REPORT_FILE
 
-    _call("report", str(path := _path(folder)))
+    _call("report", str(path := _path(folder)), *_checked(overrides))
     return path / REPORT_FILE
 
 

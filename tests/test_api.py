@@ -8,6 +8,7 @@ import pytest
 
 import seatrial
 from rig.data import write_files
+from rig.pages import REFERENCE
 from seatrial.core.results import Result
 
 PLAN = ("model=llama_1b", "device=h100", "plan.devices=8", "report.enabled=false")
@@ -31,6 +32,11 @@ def made_run(folder, loss):
     write_files(folder, {"steps.csv": f"step,loss,seconds\n{rows}", "config.yaml": "seed: 0"})
     Result(status="ok", files={"train/steps": "steps.csv"}).write(folder)
     return folder
+
+
+def test_a_judged_run_gives_its_verdict(tmp_path):
+    assert seatrial.load(made_run(tmp_path, 2.0)).verdict is None
+    assert seatrial.load(REFERENCE / "ascend_sim").verdict.verdict == "pass"
 
 
 def test_importing_the_package_loads_nothing_more():

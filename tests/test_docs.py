@@ -85,8 +85,6 @@ def test_the_keys_that_the_prose_names_are_real():
 @pytest.mark.parametrize("name", QUICK)
 def test_a_pages_quick_blocks_run_and_print_what_it_says(name, tmp_path):
     if any(REFERENCE in block.code for block in QUICK[name]):
-        if not (REPOSITORY / REFERENCE).exists():
-            pytest.skip(f"{REFERENCE} is absent")
         (tmp_path / "results").mkdir()
         (tmp_path / REFERENCE).symlink_to(REPOSITORY / REFERENCE)
     programs = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}

@@ -38,6 +38,7 @@ def _trial(arguments: argparse.Namespace) -> int:
     from seatrial.core.lifeline import REQUEST_VARIABLE
     from seatrial.core.results import RESULT_FILE, Result
     from seatrial.stages.trial.spec import Request
+    from seatrial.stages.verdict.record import Verdict
 
     if request := os.environ.pop(REQUEST_VARIABLE, None):
         from seatrial.flows.session import run_one
@@ -48,7 +49,8 @@ def _trial(arguments: argparse.Namespace) -> int:
         status = _carry_out(arguments.command, requests)
     for out in (one.out for one in requests if arguments.json):
         if (out / RESULT_FILE).exists():
-            print(json.dumps({"out": str(out), **json.loads(Result.read(out).model_dump_json())}))
+            line = {"out": str(out), **json.loads(Result.read(out).model_dump_json())}
+            print(json.dumps(line | {"verdict": (one := Verdict.of_run(out)) and one.verdict}))
     return status
 
 

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from seatrial.backends.registry import detect_backend
 from seatrial.compose.overrides import CONF, DEFAULTS, GROUPS, for_hydra, rejoined, split, value_of
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, first_line
 from seatrial.launch.spec import BackendSpec
 from seatrial.stages.trial.spec import TrialSpec
 
@@ -43,7 +43,7 @@ def compose(overrides: Sequence[str]) -> TrialSpec:
             OmegaConf.update(config, one.partition("=")[0], value_of(one), merge=True)
         return _detected(TrialSpec.model_validate(OmegaConf.to_container(config, resolve=True)))
     except (HydraException, OmegaConfBaseException, RecursionError) as error:
-        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        reason = first_line(error.__cause__ or error)
         raise BadInput(f"The overrides cannot be applied: {reason}") from None
     except ValidationError as error:
         raise BadInput(_explain(error.errors()[0])) from None

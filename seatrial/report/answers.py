@@ -12,6 +12,9 @@ from seatrial.stages.verdict.record import Check, Verdict, worst
 Tone = Literal["good", "bad", "doubt", "none"]
 TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "doubt"}
 _MOST_FIGURES = 2
+_USUAL_SPIKES = 7
+"""From eight on, those of a hard domain are told apart, and the rest are a pattern."""
+_NEVER_HIDDEN = ("layers", "loss curve", "restarts", "goodput")
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,19 @@ class Prediction:
 
 
 def answers_of(result: Result, verdict: Verdict | None) -> list[Answer]:
-    """None for a command that trains nothing. Its page begins with its own figures."""
-    if "train/steps" not in result.files and not result.command.startswith("seatrial run"):
+    """None for a command that is not about pre-training. Its page begins with its own figures."""
+    command, has_trained = _command(result), _began_training(result)
+    if command == "posttrain" or not (has_trained or command in ("run", "train", "drill")):
         return []
+    unmeasured = "Training was switched off." if result.status == "ok" else "The run ended first."
     marks = [one for one in scores.scores(result) if one.spread and one.value.endswith("%")]
-    reliability = training.what_no_failure_shows(result)
+    injected = filled("Faults were injected on purpose: {drill/injected}.", result)
+    reliability = injected or training.what_no_failure_shows(result)
     return [
         _correctness(result, verdict),
-        _by_figures("How fast?", list(training.speed(result))),
-        _by_figures("How reliably?", list(training.stability(result)), reliability),
-        _by_figures("How good is the model?", marks, otherwise="No exam was scored."),
+        _by_figures("How fast?", list(training.speed(result)), "", unmeasured),
+        _by_figures("How reliably?", list(training.stability(result)), reliability, unmeasured),
+        _by_figures("How good is the model?", marks, _whose_scores(result), "No exam was scored."),
     ]
 
 
@@ -62,7 +68,11 @@ def predictions_of(result: Result) -> Iterator[Prediction]:
         basis = result.basis.get(found, "modelled")
         guess, truth = result.metrics.get(predicted), result.metrics.get(found)
         truth = None if basis == "modelled" else truth
-        afterwards = "from this drill's own costs" if predicted.startswith("projection/") else ""
+        afterwards = (
+            "modelled afterwards, from this drill's costs"
+            if predicted.startswith("projection/")
+            else ""
+        )
         yield Prediction(
             what=what,
             predicted="" if guess is None else format(guess, form),
@@ -82,17 +92,31 @@ def verdict_answers(verdict: Verdict) -> Iterator[Answer]:
     ):
         checks = [check for check in verdict.checks if check.group == group]
         judged = [check for check in checks if check.outcome != "not judged"]
-        word = worst(check.outcome for check in judged) if judged else "not judged"
-        deciding = [check for check in checks if check.outcome == word][:_MOST_FIGURES]
-        yield Answer(question, word, TONES.get(word, "none"), checks=deciding)
+        outcome = worst(check.outcome for check in judged) if judged else "not judged"
+        deciding = [check for check in checks if check.outcome == outcome][:_MOST_FIGURES]
+        beside = [c for c in checks if c.name in _NEVER_HIDDEN and c not in deciding]
+        # These tests look for a loss, and may be too weak to find one.
+        is_weak = outcome == "pass" and group in ("stability", "scores")
+        word = "No loss detected" if is_weak else outcome
+        yield Answer(question, word, TONES.get(outcome, "none"), checks=[*deciding, *beside])
 
 
-def _by_figures(
-    question: str,
-    figures: list[Figure],
-    remark: str = "",
-    otherwise: str = "The run did not get that far.",
-) -> Answer:
+def _command(result: Result) -> str:
+    return "".join(result.command.split()[1:2])
+
+
+def _began_training(result: Result) -> bool:
+    """A run that was killed has not entered its steps."""
+    return "train/steps" in result.files or result.stopped_in == "train"
+
+
+def _whose_scores(result: Result) -> str:
+    if "model_hash" in result.environment:
+        return "These are of eval.model, and not of a model that this run trained."
+    return "These are of the post-trained model." * ("posttrain/model" in result.files)
+
+
+def _by_figures(question: str, figures: list[Figure], remark: str, otherwise: str) -> Answer:
     if not figures:
         return Answer(question, "Not measured", remark=otherwise)
     return Answer(question, figures=figures[:_MOST_FIGURES], remark=remark)
@@ -105,15 +129,17 @@ def _correctness(result: Result, verdict: Verdict | None) -> Answer:
         return replace(answer, word="No", tone="bad", remark="It diverged.")
     if failed := [check.detail for check in numerics if check.outcome == "fail"]:
         return replace(answer, word="No", tone="bad", remark=failed[0])
-    if "train/val_loss" not in result.metrics:
+    if result.metrics.get("train/steps_done") == 0 or "train/val_loss" not in result.metrics:
         stopped = filled("Training stopped at step {train/steps_done:,}.", result)
-        return replace(answer, word="Not known", remark=stopped or "No model was trained.")
+        why = "Training did not finish." if _began_training(result) else "No model was trained."
+        return replace(answer, word="Not known", remark=stopped or why)
     doubts = [check.detail for check in numerics if check.outcome == "inconclusive"]
     if doubts := [*doubts, *_doubts(result)]:
         return replace(answer, word="Look closer", tone="doubt", remark=" ".join(doubts))
     if numerics and all(check.outcome == "pass" for check in numerics):
         remark = "Its layers and its losses agree with the baseline's."
-        return replace(answer, word="Yes", tone="good", remark=remark)
+        word = "Yes, in emulation" if "emulates" in result.environment else "Yes"
+        return replace(answer, word=word, tone="good", remark=remark)
     remark = "Only a comparison with a baseline checks the arithmetic."
     return replace(answer, word="No sign of a fault", tone="good", remark=remark)
 
@@ -122,9 +148,13 @@ def _doubts(result: Result) -> Iterator[str]:
     metrics = result.metrics
     for name, words in (
         ("stability/bad_steps", "Steps with a NaN or a zero loss"),
+        ("stability/loss_spikes", "Loss spikes"),
         ("stability/interruptions_by_cause/silent_corruption", "Silent corruptions"),
     ):
-        if count := metrics.get(name):
+        if (count := metrics.get(name, 0)) > _USUAL_SPIKES * (name == "stability/loss_spikes"):
             yield f"{words}: {count}."
-    if metrics["train/val_loss"] > metrics.get("scaling/predicted_loss_high", float("inf")):
-        yield "The loss is above its forecast's interval."
+    yield from (notice for notice in result.notices if "uncorrected memory errors" in notice)
+    loss = metrics["train/val_loss"]
+    low, high = (metrics.get(f"scaling/predicted_loss_{end}", loss) for end in ("low", "high"))
+    if not low <= loss <= high:
+        yield "The loss is outside its forecast's interval."

@@ -11,7 +11,7 @@ from seatrial.report.answers import TONES, answers_of, predictions_of
 from seatrial.report.evidence import Evidence
 from seatrial.report.figures import caveats
 from seatrial.report.rendering import render
-from seatrial.report.sections import sections_of
+from seatrial.report.sections import Section, sections_of
 from seatrial.report.summary import REPORT_FILE
 from seatrial.stages.verdict.record import Verdict
 
@@ -25,6 +25,11 @@ def write_page(result: Result, folder: Path, language: Language = "en") -> Path:
         verdict = Verdict.of_run(folder)
     answers = answers_of(result, verdict)
     answered = {figure.metric for answer in answers for figure in answer.figures}
+
+    def place(section: Section) -> bool:
+        """Post-training may first pre-train a model, which is not what was asked about."""
+        return not (section.name == "posttraining" and not answers)
+
     html = render(
         "run.html.jinja",
         language=language,
@@ -39,7 +44,7 @@ def write_page(result: Result, folder: Path, language: Language = "en") -> Path:
             for name, seconds in result.metrics.items()
             if name.endswith(_STAGE_SECONDS)
         },
-        sections=list(sections_of(Evidence(result, folder), answered)),
+        sections=sorted(sections_of(Evidence(result, folder), answered), key=place),
         again=_without_out(result.command),
     )
     write_atomically(folder / REPORT_FILE, html)

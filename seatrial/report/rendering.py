@@ -2,6 +2,7 @@
 
 import html
 import re
+import shlex
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -26,6 +27,7 @@ def render(template: str, **values: Any) -> Markup:
         chart=_chart_in_both,
         words=lambda name: name.replace("_", " "),
         percent="{:.1%}".format,
+        command=shlex.join,
         number=number,
         duration=duration,
     )

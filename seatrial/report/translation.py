@@ -13,6 +13,8 @@ from importlib import resources
 import yaml
 
 _BREAK = re.compile(r"((?<=\.) (?=[^a-z])|(?<=\.) (?=seatrial|[a-z]+/)|; )")
+# A library's or the user's words follow these, and are never taken for ours.
+_QUOTE = re.compile(r"((?:failed|out of memory|not be (?:read|written)|such as):? )")
 _SLOT = re.compile(r"(\{[*+]?\})")
 _ENGLISH = re.compile("[A-Za-z]{2}| s$")
 # Longer ones are not ours, and matching them would be slow.
@@ -21,7 +23,9 @@ _LONGEST_CLAUSE = 400
 
 def chinese(text: str) -> list[tuple[str, bool]]:
     """Each clause, and whether it was translated."""
-    parts, clauses = [*_BREAK.split(text), ""], []
+    ours, *quoted = _QUOTE.split(text, maxsplit=1)
+    parts, clauses = [*_BREAK.split(ours), ""], []
+    parts[-2] += "".join(quoted)
     for clause, after in zip(parts[::2], parts[1::2], strict=True):
         if (found := _clause(clause.removesuffix("."))) is None:
             clauses.append((clause + after, False))

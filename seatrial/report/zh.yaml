@@ -9,7 +9,7 @@ diverged: 已发散
 interrupted: 已中断
 measured: 实测
 emulated: 仿真
-modelled: 模型估算
+modelled: 建模估算
 on the device: 在设备上测得
 another device's arithmetic on a CPU: 在 CPU 上模拟另一设备的运算
 from the planner or a fit: 来自规划器或拟合
@@ -36,7 +36,7 @@ The same command with the same out carries on: 用相同的命令和相同的 ou
 A file of this part is damaged, or from a newer seatrial: 这一部分的某个文件已损坏，或来自更新版本的 seatrial
 Copy the run again: 请重新复制该运行目录
 "Emulated: this run had another device's arithmetic on a CPU": 仿真：本次运行在 CPU 上模拟另一设备的运算
-Its losses and scores stand for that device: 其损失和成绩代表该设备
+Its losses and scores are approximate, and unchecked on that device: 其损失和成绩为近似值，未在真实设备上核对
 Its speed is modelled by the planner: 其速度由规划器估算
 Other timings are the host's: 其余计时均属于宿主机
 "Demo: the exam is generated, and tests recall of invented facts that the demo corpus teaches": 演示：试题是自动生成的，考查模型是否记住了演示语料中的虚构事实
@@ -73,23 +73,30 @@ No sign of a fault: 未见异常
 It diverged: 训练已发散
 No model was trained: 没有训练任何模型
 No exam was scored: 没有评测成绩
-The run did not get that far: 运行未进行到这一步
+The run ended first: 运行在此之前已结束
+Training was switched off: 训练已关闭
+Training did not finish: 训练未完成
+Yes, in emulation: 是（仿真）
+"Faults were injected on purpose: {}": 有意注入了 {0} 个故障
+"Loss spikes: {}": 损失尖峰 {0} 次
+These are of eval.model, and not of a model that this run trained: 这是 eval.model 的成绩，并非本次训练所得模型的成绩
+These are of the post-trained model: 这是后训练之后的模型的成绩
 Training stopped at step {}: 训练停在第 {0} 步
 Its layers and its losses agree with the baseline's: 各层数值和损失曲线均与基线一致
 Only a comparison with a baseline checks the arithmetic: 运算本身是否正确，须与基线对比才能验证
-The loss is above its forecast's interval: 损失高于预测区间
+The loss is outside its forecast's interval: 损失落在预测区间之外
 "Steps with a NaN or a zero loss: {}": 出现 NaN 或零损失的步数：{0}
 "Silent corruptions: {}": 静默数据损坏：{0} 次
-No failure in {+} shows only that failures average over {+} apart (95%): "{0}内无故障，只能说明平均故障间隔大于 {1}（95%）"
+No failure in {+} shows only that failures average over {+} apart (95%): "{0}内无故障，只能说明平均故障间隔大于 {1}（95% 置信度）"
 Against the baseline: 与基线对比
 predicted: 预测值
 found: 实际值
 off by: 偏差
 not predicted: 未预测
-from this drill's own costs: 依据本次演练自身的开销
+modelled afterwards, from this drill's costs: 依据本次演练的开销事后估算
 Loss: 损失
 Seconds a step: 每步秒数
-GiB of tensors: 张量内存（GiB）
+GiB of tensors: 张量显存/内存（GiB）
 Goodput: 有效训练时间占比
 
 # Training
@@ -102,7 +109,8 @@ Tokens a second: token/秒
 The host's tokens a second: 宿主机 token/秒
 MFU: MFU
 MFU {}: MFU {0}
-of a measured peak of {} TFLOP/s: 相对于实测峰值 {0} TFLOP/s
+steps' quartiles {} to {}: 各步的四分位 {0} 至 {1}
+of a measured peak of {} TFLOP/s, whose own error is left out: 相对于实测峰值 {0} TFLOP/s，未计峰值自身的误差
 of a datasheet peak of {} TFLOP/s: 相对于标称峰值 {0} TFLOP/s
 causal {}: 按因果注意力计为 {0}
 Joules a token: 每 token 焦耳数
@@ -118,7 +126,8 @@ Strong scaling efficiency: 强扩展效率
 Weak scaling efficiency: 弱扩展效率
 "{} to {} ranks, keeping the global batch": "{0} 至 {1} 个 rank，全局批量不变"
 "{} to {} ranks, keeping each rank's batch": "{0} 至 {1} 个 rank，每个 rank 的批量不变"
-Nats a token: 单位为每 token 奈特
+Nats a token: 单位：nats/token
+"{} brief rises are taken for hard batches, not spikes": 有 {0} 次短暂上升视为困难批次，不计为损失尖峰
 step: 步数
 validation: 验证
 predicted end (modelled): 预测终值（估算）
@@ -161,7 +170,7 @@ Availability: 可用率
 Faults injected: 注入的故障
 "{} were noticed for what they were": 其中 {0} 个被正确识别
 Projected goodput: 推算的有效训练时间占比
-on {} devices that fail every {} h, at this run's costs and checkpoint.every={}: 按 {0} 台设备每 {1} 小时故障一次、本次运行的开销及 checkpoint.every={2} 推算
+on {} devices assumed to fail every {} h, at this run's costs and checkpoint.every={}: 假设 {0} 台设备的集群平均每 {1} 小时故障一次，按本次开销及 checkpoint.every={2} 推算
 These timings are the host's: 以下计时均属于宿主机
 Timeline: 时间线
 Each rank's time: 各 rank 的时间去向
@@ -200,7 +209,7 @@ trial killed: 整个运行被终止
 nan: NaN
 zero loss: 零损失
 spike: 损失尖峰
-straggler: 慢节点
+straggler: 慢卡
 damaged checkpoint: 检查点损坏
 failed checkpoint: 检查点写入失败
 "Rank {} hung: it gave no heartbeat for {} s": rank {0} 卡死：{1} 秒没有心跳
@@ -218,6 +227,7 @@ All stopped, with step {} saved: 全部停止，已保存第 {0} 步
 The run goes on with parallel.dp={} and the same global batch: 以 parallel.dp={0} 和相同的全局批量继续运行
 Device {} of {} has failed {} times, and is left out from now on: "{1} 的设备 {0} 已故障 {2} 次，此后不再使用"
 "Silent corruption at step {}: rank {} differs from its replicas": 第 {0} 步出现静默数据损坏：rank {1} 与其副本不一致
+"Silent corruption at step {}: ranks {} and {} disagree": 第 {0} 步出现静默数据损坏：rank {1} 与 {2} 不一致
 "Silent corruption at step {}: ranks {*} disagree": 第 {0} 步出现静默数据损坏：rank {1} 互不一致
 Step {} had a NaN or an infinity: 第 {0} 步出现 NaN 或无穷大
 Step {} had a loss of zero: 第 {0} 步的损失为零
@@ -225,11 +235,10 @@ Step {} had a loss spike: 第 {0} 步出现损失尖峰
 Its update was skipped: 已跳过该步的更新
 The run went back to a checkpoint, and passes over that batch: 已回滚到检查点，并跳过该批数据
 The run has diverged: 训练已发散
-"Rank {} is a straggler: up to step {} it computed {} times as long as its peers": rank {0} 是慢节点：截至第 {1} 步，其计算耗时是其他 rank 的 {2} 倍
+"Rank {} is a straggler: up to step {} it computed {} times as long as its peers": rank {0} 是慢卡：截至第 {1} 步，其计算耗时是其他 rank 的 {2} 倍
 Check its device with `seatrial doctor`: 请用 `seatrial doctor` 检查其设备
 The checkpoint {} is damaged and was passed over: 检查点 {0} 已损坏，已跳过
-"The checkpoint of step {} could not be written: {*}": 第 {0} 步的检查点无法写入：{1}
-The earlier ones are kept: 更早的检查点仍然保留
+"The checkpoint of step {} could not be written: {*}. The earlier ones are kept": 第 {0} 步的检查点无法写入：{1}。更早的检查点仍然保留
 The checkpoint {} was fetched from the durable tier: 已从持久层取回检查点 {0}
 "The durable checkpoints cannot be read: {*}": 无法读取持久层的检查点：{0}
 "There were more faults: see the timeline": 还有更多故障，见时间线
@@ -240,6 +249,12 @@ torch.compile does not work here ({*}), so the run is eager: torch.compile 在�
 "Training diverged: the loss began at {} and ended at {}": 训练发散：损失从 {0} 变为 {1}
 "Training diverged: step {} had loss {} and gradient norm {}": 训练发散：第 {0} 步的损失为 {1}，梯度范数为 {2}
 Lower train.lr from {}: 请调低 train.lr（当前为 {0}）
+The run was faster than its peak of {} TFLOP/s, so that peak is wrong: 运行速度超过了峰值 {0} TFLOP/s，说明该峰值有误
+If the device was busy while it was measured, run again with another out when it is idle: 若测量时设备正忙，请在其空闲时换一个 out 重新运行
+The checkpoint {} is damaged in the local tier: 本地层的检查点 {0} 已损坏
+The durable copy of {} is damaged and was passed over: "{0} 在持久层的副本已损坏，已跳过"
+"{} has no durable copy: {*}": "{0} 没有持久层副本：{1}"
+So many of the sweep's runs diverged that {*}: 扫描中发散的运行过多：{0}
 A time limit stopped the workers: 工作进程因时限而停止
 It was not tried again, since it would run out again: 没有重试，因为内存仍会不足
 It was not tried again, since training had not begun: 没有重试，因为训练尚未开始
@@ -398,7 +413,7 @@ To run it anyway, set pilot.gate=false, with another out: 若仍要运行，请�
 
 # The plan
 Planned seconds a step: 规划的每步秒数
-Planned GiB of tensors: 规划的张量内存（GiB）
+Planned GiB of tensors: 规划的张量显存/内存（GiB）
 Planned goodput: 规划的有效训练时间占比
 Planned MFU: 规划的 MFU
 measured {}: 实测 {0}
@@ -407,6 +422,8 @@ measured {}: 实测 {0}
 "{} tokens a second": 每秒 {0} 个 token
 Days: 天
 for {} tokens, at a goodput of {}, with {} failures and checkpoint.every={}: 训练 {0} 个 token，有效训练时间占比 {1}，故障 {2} 次，checkpoint.every={3}
+the rate of failures is assumed, in projection.device_mtbf_hours: 故障率是假定值，见 projection.device_mtbf_hours
+it allows for a warm start, and no compiling: 只计热启动，不含编译
 MWh: 兆瓦时
 at the devices' rated power: 按设备额定功率计
 Cost: 费用
@@ -436,7 +453,7 @@ memory bound: 访存受限
 launches: 内核启动
 recomputation: 重计算
 pipeline bubble: 流水线气泡
-stragglers: 慢节点
+stragglers: 慢卡
 tensor comm: 张量并行通信
 sequence comm: 序列并行通信
 expert comm: 专家并行通信
@@ -499,11 +516,11 @@ SFT: SFT
 DPO: DPO
 Reward model: 奖励模型
 "{+} after post-training": 后训练之后的{0}
-Nats a token of the replies: 单位为回复的每 token 奈特
+Nats a token of the replies: 单位：nats/token，只计回复
 The model is that of the lowest dot after the first: 所取模型对应第一个点之后的最低点
-Nats a pair: 单位为每对奈特
+Nats a pair: 单位：nats/样本对
 0.69 is chance: 0.69 为随机水平
-Nats a pair, with the chosen replies' own loss added: 单位为每对奈特，已加上优选回复自身的损失
+Nats a pair, with the chosen replies' own loss added: 单位：nats/样本对，已加上优选回复自身的损失
 DPO's replies: DPO 的两种回复
 The mean log-probability of a reply, in each step's pairs: 每一步的样本对中，回复的平均对数概率
 log-probability: 对数概率
@@ -521,6 +538,10 @@ Too few synthetic samples were kept for SFT: 保留的合成样本太少，不�
 Choose a better generator: 请换用更好的生成模型
 
 # Scores
+Your exam by cloze: 自备试题（完形）
+Your exam by letter: 自备试题（选字母）
+Your exam by subject: 自备试题各科成绩
+Your exam questions: 自备试题题数
 Demo exam by cloze: 演示试题（完形）
 Demo exam by letter: 演示试题（选字母）
 Demo exam by subject: 演示试题各科成绩
@@ -565,7 +586,7 @@ hard: 高难科目
 stem: 理工
 humanities: 人文
 social science: 社会科学
-china specific: 中国特色
+china specific: 中国特定主题
 demo: 演示
 "With the graph: {+}": 使用知识图谱时：{0}
 The {} split has no answers, so there are predictions but no score: "{0} 集没有答案，因此只有预测，没有成绩"
@@ -614,7 +635,14 @@ between nodes: 节点间
 Device {} of {} (rank {}) is in use by other processes, which keep {} of its cores busy: "{1} 的设备 {0}（rank {2}）正被其他进程使用，占用了 {3} 个核"
 Device {} of {} (rank {}) is in use by {*}: "{1} 的设备 {0}（rank {2}）正被占用：{3}"
 Its figures may be too low: 其数值可能偏低
-Device {} of {} (rank {}) reports {*}: "{1} 的设备 {0}（rank {2}）报告：{3}"
+Device {} of {} (rank {}) reports {+}: "{1} 的设备 {0}（rank {2}）报告：{3}"
+Rank {}'s device reported {+} during the run: rank {0} 的设备在运行中报告：{1}
+"{} uncorrected memory errors": "{0} 次不可纠正的显存错误"
+a hardware slowdown: 硬件降频
+a thermal slowdown by the driver: 驱动因过热降频
+a thermal slowdown by the hardware: 硬件因过热降频
+the power supply's brake: 电源保护降频
+device {} of {} multiplies wrongly: "{1} 的设备 {0} 矩阵乘法结果有误"
 "The nodes differ in {}: {} has {}, and {} has {}": 各节点的 {0} 版本不同：{1} 为 {2}，{3} 为 {4}
 "{} is not installed": 未安装 {0}
 Install {}: 请安装 {0}
@@ -635,6 +663,7 @@ pass: 通过
 fail: 不通过
 inconclusive: 无法定论
 not judged: 未判定
+No loss detected: 未检出变差
 Baseline: 基线
 Candidate: 候选
 Evidence: 证据
@@ -669,9 +698,9 @@ the embedding: 嵌入层
 the head: 输出层
 The runs began from other weights in {+}: 两次运行在{0}的初始权重不同
 Use one version of torch: 请使用同一版本的 torch
-"The forward pass first parts at {+}: its output is off by {}, and {} is allowed": 前向计算最早在{0}出现分歧：输出偏差 {1}，允许 {2}
-"The backward pass first parts at {+}: the outputs agree, but its gradient is off by {} and {} times as long": 反向计算最早在{0}出现分歧：输出一致，但梯度偏差 {1}，长度为基线的 {2} 倍
-"Gradients are not reduced rightly over the ranks (all-reduce), first seen at {+}: the outputs agree, but its gradient is off by {} and {} times as long": 各 rank 间的梯度归约（all-reduce）有误，最早见于{0}：输出一致，但梯度偏差 {1}，长度为基线的 {2} 倍
+"The forward pass first parts at {+}: its output is off by {}, and {} is allowed": 前向传播最早在{0}出现分歧：输出偏差 {1}，允许 {2}
+"The backward pass first parts at {+}: the outputs agree, but its gradient is off by {} and {} times as long": 反向传播最早在{0}出现分歧：输出一致，但梯度偏差 {1}，范数为基线的 {2} 倍
+"Gradients are not reduced rightly over the ranks (all-reduce), first seen at {+}: the outputs agree, but its gradient is off by {} and {} times as long": 各 rank 间的梯度归约（all-reduce）有误，最早见于{0}：输出一致，但梯度偏差 {1}，范数为基线的 {2} 倍
 "Every layer agrees: outputs within {} (limit {}), gradients within {} (limit {})": 各层均一致：输出误差不超过 {0}（限值 {1}），梯度误差不超过 {2}（限值 {3}）
 The losses of {} steps differ by {} on average, and {} is allowed: "{0} 步的损失平均相差 {1}，允许 {2}"
 The losses of the first {} steps differ by {} on average, and {} is allowed: 前 {0} 步的损失平均相差 {1}，允许 {2}
@@ -685,8 +714,8 @@ Steps with a NaN or a zero loss: 出现 NaN 或零损失的步数
 The candidate never got there: 候选始终未达到
 The {+}'s is missing: "{0}缺少该数值"
 The {+}'s is {+}: "{0}的数值来自{1}"
-The candidate is {} times as good: 候选为基线的 {0} 倍
-The candidate is {} times as good ({} to {}, {+}): 候选为基线的 {0} 倍（{1} 至 {2}，{3}）
+The candidate is {} times as good: 候选的表现为基线的 {0} 倍（越大越好）
+The candidate is {} times as good ({} to {}, {+}): 候选的表现为基线的 {0} 倍（越大越好；{1} 至 {2}，{3}）
 between repeats: 依据多次重复运行
 within single runs: 依据单次运行内的波动
 That is slower than {} allows: 慢于阈值 {0} 所允许的程度

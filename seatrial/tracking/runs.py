@@ -18,6 +18,8 @@ Reading = tuple[str, float, int, int]
 """A metric's name, value, time in milliseconds, and step."""
 
 _STATUS = {"ok": "FINISHED", "failed": "FAILED", "diverged": "FAILED", "interrupted": "KILLED"}
+# Without it, MLflow's pages open on traces of LLM applications, and not on the runs.
+_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _TRIAL_TAG, _PATH_TAG = "seatrial.trial", "seatrial.path"
 _NOT_IN_A_NAME = re.compile(r"[^\w./ -]")
 _MAX_BATCH, _MAX_VALUE_CHARS = 100, 5000
@@ -106,7 +108,7 @@ class RunTree:
             experiment = client.get_experiment_by_name(self._experiment_name)
             if experiment is None:
                 return client.create_experiment(
-                    self._experiment_name, artifact_location(self._home)
+                    self._experiment_name, artifact_location(self._home), _FOR_TRAINING
                 )
             if experiment.lifecycle_stage == "deleted":
                 client.restore_experiment(experiment.experiment_id)

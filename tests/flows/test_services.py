@@ -112,6 +112,7 @@ def test_a_backend_multirun_takes_the_first_jobs_recipe_and_ends_in_a_verdict(
     assert second["choices"]["train.lr"] == first["choices"]["train.lr"] | {"origin": "recipe"}
     assert second["basis"]["eval/accuracy"] == "emulated"
     shown = mlflow_runs(home, tmp_path / "1")["trial"].data
+    assert shown.tags["seatrial.verdict"] == "pass"
     assert shown.tags["basis.train/val_loss"] == "emulated"
     assert shown.tags["basis.train/tokens_per_s"] == "modelled"
 

@@ -49,6 +49,12 @@ def test_a_demo_score_is_never_shown_as_c_eval(tmp_path, capsys):
         assert "C-Eval by" not in text
 
 
+def test_own_questions_in_its_layout_are_not_shown_as_c_eval_either(tmp_path, capsys):
+    (result := scored(0.9, 1.0)).environment["exam_subjects"] = "own"
+    for text in shown(result, tmp_path, capsys):
+        assert "Your exam by letter" in text
+
+
 def test_users_text_stays_text(tmp_path, capsys):
     domain = {"domain": HOSTILE, "kept": 1, "held_out": 0, "dropped": {}, "chars": 1, "tokens": 1}
     write_files(tmp_path, {"account.json": json.dumps({"tokens_hash": "", "domains": [domain]})})
@@ -79,6 +85,8 @@ def test_a_diverged_run_still_gets_its_curves(tmp_path):
         ("ok", {"train/val_loss": 2.0}, "No sign of a fault"),
         ("ok", {"train/val_loss": 2.0, "stability/bad_steps": 2}, "Look closer"),
         ("ok", {"train/val_loss": 2.0, "scaling/predicted_loss_high": 1.9}, "Look closer"),
+        ("ok", {"train/val_loss": 2.0, "stability/loss_spikes": 9}, "Look closer"),
+        ("ok", {"train/val_loss": 7.0, "train/steps_done": 0}, "Not known"),
         ("diverged", {}, "No It diverged."),
         ("interrupted", {"train/steps_done": 1200}, "Not known Training stopped at step 1,200."),
         ("failed", {}, "Not known No model was trained."),

@@ -29,7 +29,7 @@ def whole(text):
             "2 files of other kinds were not read, such as loss.",
             "有 2 个其他类型的文件未读取，例如 loss。",
         ),
-        ("Rank 1 failed: {0} {x}", "rank 1 出错：{0} {x}"),
+        ("Rank 1 failed: {0}; data 5. Loss", "rank 1 出错：{0}; data 5. Loss"),
         ("It diverged. Something new; and more.", "训练已发散。Something new; and more."),
     ],
 )

@@ -24,7 +24,10 @@ def charts_of(run: Evidence) -> Iterator[Chart]:
     if not (steps := run.columns("train/steps")):
         return
     metrics = run.result.metrics
-    yield loss_chart(steps, run.columns("train/validation"), metrics.get("scaling/predicted_loss"))
+    loss = loss_chart(steps, run.columns("train/validation"), metrics.get("scaling/predicted_loss"))
+    if hard := metrics.get("stability/hard_batches"):
+        loss.caption += f" {hard:,} brief rises are taken for hard batches, not spikes."
+    yield loss
     tokens_per_step = metrics["train/tokens"] / metrics["train/steps_done"]
     speed_title = "The host's throughput" if "emulates" in run.result.environment else "Throughput"
     for title, caption, values in (

@@ -5,8 +5,9 @@ from seatrial.report.figures import planning, posttraining, preparation, scores,
 from seatrial.report.figures.figure import Figure
 
 _EMULATION_NOTE = (
-    "Emulated: this run had another device's arithmetic on a CPU. Its losses and scores stand for "
-    "that device. Its speed is modelled by the planner. Other timings are the host's."
+    "Emulated: this run had another device's arithmetic on a CPU. Its losses and scores are "
+    "approximate, and unchecked on that device. Its speed is modelled by the planner. Other "
+    "timings are the host's."
 )
 _DEMO_NOTE = (
     "Demo: the exam is generated, and tests recall of invented facts that the demo corpus "

@@ -15,14 +15,16 @@ def plan(result: Result) -> Iterator[Figure]:
         yield from figure(result, "plan/step_seconds", label, ".3g", step if is_checked else size)
         memory = "measured {train/tensor_memory_gib:.3g}; off by {plan/memory_error:+.1%}"
         yield from figure(result, "plan/memory_gib", "Planned GiB of tensors", ".3g", memory)
-        goodput = "measured {stability/goodput:.1%}; off by {plan/goodput_error:+.1%}"
+        goodput = "measured {stability/goodput:.1%}; off by {plan/goodput_error:+.1%}; "
+        goodput += "it allows for a warm start, and no compiling"
         yield from figure(result, "plan/run_goodput", "Planned goodput", ".1%", goodput)
     if is_alone:
         speed = "{plan/tokens_per_s:,.0f} tokens a second"
         yield from figure(result, "plan/mfu", "Planned MFU", ".3f", speed)
     run = (
         "for {plan/tokens:.3g} tokens, at a goodput of {plan/goodput:.1%}, with "
-        "{plan/failures:,.0f} failures and checkpoint.every={plan/checkpoint_every}"
+        "{plan/failures:,.0f} failures and checkpoint.every={plan/checkpoint_every}; "
+        "the rate of failures is assumed, in projection.device_mtbf_hours"
     )
     yield from figure(result, "plan/days", "Days", ",.1f", run)
     yield from figure(result, "plan/energy_mwh", "MWh", ",.1f", "at the devices' rated power")

@@ -15,6 +15,8 @@ _WAYS = {
 
 
 def exam_title(result: Result) -> str:
+    if result.environment.get("exam_subjects") == "own":  # only its layout is the named exam's
+        return "Your exam"
     exam = result.environment.get("exam", "ceval")
     return _TITLES.get(exam, exam)
 

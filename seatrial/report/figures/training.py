@@ -21,10 +21,10 @@ def learning(result: Result) -> Iterator[Figure]:
 
 def speed(result: Result) -> Iterator[Figure]:
     yield from _throughput(result, "train/tokens_per_s", "Tokens a second")
-    source = "datasheet" if result.environment.get("peak_source") == "datasheet" else "measured"
-    peak = (
-        f"of a {source} peak of {{train/peak_tflops:.3g}} TFLOP/s; causal {{train/mfu_causal:.3f}}"
-    )
+    peak = "of a measured peak of {train/peak_tflops:.3g} TFLOP/s, whose own error is left out"
+    if result.environment.get("peak_source") == "datasheet":
+        peak = "of a datasheet peak of {train/peak_tflops:.3g} TFLOP/s"
+    peak += "; causal {train/mfu_causal:.3f}"
     yield from figure(result, "train/mfu", "MFU", ".3f", peak, _mfu_quartiles(result))
     yield from _throughput(result, "host/train/tokens_per_s", "The host's tokens a second")
     power = "at {energy/watts:,.0f} W; {energy/site_joules_per_token:.3g} with the site's PUE"
@@ -51,8 +51,9 @@ def stability(result: Result) -> Iterator[Figure]:
     yield from figure(result, "drill/injected", "Faults injected", ",", noticed)
     if "drill/injected" in result.metrics or result.metrics.get("stability/interruptions"):
         cluster = (
-            "on {projection/devices:,} devices that fail every {projection/mtbf_hours:.3g} h, at "
-            "this run's costs and checkpoint.every={projection/checkpoint_every}"
+            "on {projection/devices:,} devices assumed to fail every "
+            "{projection/mtbf_hours:.3g} h, at this run's costs and "
+            "checkpoint.every={projection/checkpoint_every}"
         )
         yield from figure(result, "projection/goodput", "Projected goodput", ".1%", cluster)
 
@@ -73,10 +74,10 @@ def _throughput(result: Result, name: str, label: str) -> Iterator[Figure]:
 
 
 def _mfu_quartiles(result: Result) -> str:
-    """MFU is throughput times a constant."""
+    """MFU is throughput times a constant. A measured peak has an error of its own."""
     names = ("mfu", "tokens_per_s", "tokens_per_s_p25", "tokens_per_s_p75")
     mfu, median, low, high = (result.metrics.get(f"train/{name}", 0) for name in names)
-    return f"quartiles {mfu * low / median:.3f} to {mfu * high / median:.3f}" if low else ""
+    return f"steps' quartiles {mfu * low / median:.3f} to {mfu * high / median:.3f}" if low else ""
 
 
 def _profiled_step(result: Result) -> Iterator[Figure]:

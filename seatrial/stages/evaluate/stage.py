@@ -21,7 +21,7 @@ from seatrial.launch.spec import Cluster
 from seatrial.stages.demo.stage import demo_folder
 from seatrial.stages.emulation import labelled
 from seatrial.stages.evaluate.exam_metrics import exam_metrics
-from seatrial.stages.evaluate.exams import read_exam
+from seatrial.stages.evaluate.exams import known_subjects, read_exam
 from seatrial.stages.evaluate.grounding import grounded
 from seatrial.stages.evaluate.models import origin_of, weights_hash
 from seatrial.stages.evaluate.scores import SubjectScore, subject_scores
@@ -115,6 +115,9 @@ def _sit(
         "exam_hash": exam_hash(exam),
         "exam_protocol": spec.describe_protocol(),
     }
+    if not isinstance(exam, Task) and (known := known_subjects(spec.name)):
+        is_own = known.keys().isdisjoint(subject.handle for subject in exam)
+        environment |= {"exam_subjects": "own"} if is_own else {}
     environment |= {"model_hash": weights} if spec.model else {}
     return labelled(Findings(metrics, {}, _write(job, predictions, out), environment), cluster)
 

@@ -14,6 +14,7 @@ from seatrial.core.results import CONFIG_FILE, RECIPE_FILE, RESULT_FILE, Result
 from seatrial.stages.train.tiers import TIERS_FILE
 from seatrial.stages.trial.claim import CLAIM_FILE, Claim
 from seatrial.stages.trial.spec import Request, Stage
+from seatrial.stages.verdict.record import VERDICT_FILE, VERDICT_FOLDER
 
 _OUR_FOLDERS = get_args(Stage)
 _OUR_FILES = (RESULT_FILE, CONFIG_FILE, "report.html")
@@ -45,6 +46,11 @@ def claimed(request: Request) -> Iterator[str]:
             )
         else:
             _clear(request.out)
+        if (
+            verdict := request.out / VERDICT_FOLDER / VERDICT_FILE
+        ).exists():  # an earlier attempt's
+            verdict.unlink()
+            verdict.with_name("report.html").unlink(missing_ok=True)
         write_atomically(request.out / CLAIM_FILE, claim.model_dump_json(indent=1))
         write_atomically(request.out / CONFIG_FILE, request.spec.to_yaml())
         yield claim.id

@@ -1,5 +1,6 @@
 """What a request asks of the planner, alone or within a trial."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ def plan_trial(
     planned = _finished(spec, _trial_layouts(request, setup, shape, steps), out, sink)
     if not steps:
         return planned
-    validated = min(train.validations, steps) * train.val_sequences
+    validated = math.ceil(steps / math.ceil(steps / train.validations)) * train.val_sequences
     every, mtbf_hours = spec.checkpoint.every, spec.projection.device_mtbf_hours
     goodput = run_goodput(planned.best, steps, validated, every, spec.plan, mtbf_hours)
     return Planned(

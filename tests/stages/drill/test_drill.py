@@ -7,6 +7,7 @@ import pytest
 
 from rig.drills import ledger_of, same_bits, supervised, train
 from rig.jobs import tiny_job
+from rig.pages import untranslated
 from seatrial.core.errors import BadInput
 from seatrial.core.faults import FaultSpec
 from seatrial.core.jobs import Checkpointing
@@ -52,6 +53,7 @@ def test_each_fault_is_named_and_the_weights_end_as_an_unbroken_runs(tokens, tmp
     page = lxml.html.fromstring(write_page(result, folder).read_bytes()).text_content()
     assert all(outage.failure.message in page for outage in ledger_of(drilled).time.outages)
     assert "rank 1" in page
+    assert untranslated(folder / "report.html") == []
 
 
 @pytest.mark.slow

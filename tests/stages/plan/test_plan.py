@@ -11,6 +11,7 @@ import pytest
 
 from rig.cli import result_in
 from rig.data import real, write_files
+from rig.pages import untranslated
 from rig.trials import trained
 from seatrial.cli import main
 from seatrial.compose import compose, requests_for
@@ -179,6 +180,7 @@ def test_the_page_has_the_layouts_and_no_server_or_torch_is_loaded(tmp_path):
         "parallel.dp=8" in text and "largest loss" in text for text in (shown, page.text_content())
     )
     assert set(result_in(tmp_path)["basis"].values()) == {"modelled"}
+    assert untranslated(tmp_path / "report.html") == []
 
 
 def test_published_runs_are_predicted_in_order_without_their_measurements(tmp_path):
