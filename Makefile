@@ -40,12 +40,12 @@ bench-training: install $(PEERS)/litgpt/.installed
 	$(BIN)/python benchmarks/training_speed.py --litgpt-python $(PEERS)/litgpt/bin/python
 
 bench-eval: install $(PEERS)/lm-eval/.installed | $(DATA)/ceval
-	$(BIN)/python benchmarks/eval_speed.py $(DATA)/ceval --batch-sizes 1 2 4 \
+	$(BIN)/python benchmarks/eval_speed.py $(DATA)/ceval --shots 5 --batch-sizes 1 2 4 \
 		--lm-eval-python $(PEERS)/lm-eval/bin/python $(ARGS)
 
 bench-data: install $(PEERS)/datatrove/.installed | $(DATA)/corpus $(DATA)/corpus_json
-	$(BIN)/python benchmarks/data_prep.py $(DATA)/corpus $(DATA)/corpus_json \
-		--datatrove-python $(PEERS)/datatrove/bin/python $(ARGS)
+	$(BIN)/python benchmarks/data_prep.py $(DATA)/corpus $(DATA)/corpus_json --parts speed \
+		--datatrove-python $(PEERS)/datatrove/bin/python
 
 bench-parity: install
 	$(BIN)/python benchmarks/parity.py --ranks 2

@@ -8,7 +8,12 @@ from seatrial.flows.logbook import open_logbook
 from seatrial.stages.trial.spec import Request
 
 
-@flow(name="seatrial", persist_result=False, validate_parameters=False)
+@flow(
+    name="seatrial",
+    flow_run_name="{request.out.name}",
+    persist_result=False,
+    validate_parameters=False,
+)
 def trial(request: Request, trial_id: str) -> None:
     """The logbook writes the result and the report, however the trial ends."""
     stages = request.stages

@@ -27,6 +27,13 @@ def test_the_same_command_resumes_and_may_checkpoint_at_another_pace(ask):
     assert finished_result(ask()).status == "ok"
 
 
+def test_a_resumed_run_drops_the_verdict_on_its_unfinished_self(ask, tmp_path):
+    begin(ask(), "interrupted")
+    write_files(tmp_path / "out", {"verdict/verdict.json": "{}", "verdict/notes.txt": "mine"})
+    begin(ask(), "ok")
+    assert [file.name for file in (tmp_path / "out/verdict").iterdir()] == ["notes.txt"]
+
+
 def test_another_layout_resumes_a_run_but_is_not_credited_with_an_ended_ones_speed(ask):
     assert begin(ask(), "interrupted") == begin(ask("parallel.dp=2"), "ok")
     with pytest.raises(BadInput, match=r"it had parallel\.dp=2, not 4"):
