@@ -86,7 +86,15 @@ def test_nan_is_a_faults_name(typed):
     assert compose([f"drill.faults={typed}"]).drill.faults == ("nan",)
 
 
-@pytest.mark.parametrize("pieces", ["{key}=a:3 {key}=b:1", "{key}.a=3 +{key}.b=1"])
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        "{key}=a:3 {key}=b:1",
+        "{key}.a=3 +{key}.b=1",
+        "{key}={{a:3}} {key}.b=1",
+        "{key}={{}} {key}.a=3 {key}.b=1",
+    ],
+)
 @pytest.mark.parametrize("key", ["train.mix", "data.text_key"])
 def test_a_mapping_in_pieces_is_the_whole_one(key, pieces):
     assert compose(pieces.format(key=key).split()) == compose([f"{key}={{a:3,b:1}}"])

@@ -56,12 +56,17 @@ def rejoined(overrides: Sequence[str]) -> Sequence[str]:
         is_cut = len(pieces) > 1 and all(_PAIR.fullmatch(m["value"]) for m in pieces.values())
         is_named = any(match["name"] for match in pieces.values())
         if is_cut or is_named:
-            pairs = ",".join(
-                f"{m['name'] or '*'}:{m['value']}" if is_named else m["value"]
-                for m in pieces.values()
-            )
+            pairs = ",".join(filter(None, (_pairs(m["name"], m["value"]) for m in pieces.values())))
             overrides = [*(one for one in overrides if one not in pieces), f"{key}={{{pairs}}}"]
     return overrides
+
+
+def _pairs(name: str | None, value: str) -> str:
+    if name:
+        return f"{name}:{value}"
+    if value.startswith("{") or _PAIR.fullmatch(value):
+        return value.removeprefix("{").removesuffix("}")
+    return f"*:{value}"
 
 
 def split(override: str) -> tuple[str, str]:
