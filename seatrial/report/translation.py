@@ -23,6 +23,20 @@ _LONGEST_CLAUSE = 400
 
 def chinese(text: str) -> list[tuple[str, bool]]:
     """Each clause, and whether it was translated."""
+    clauses, is_quoting = [], False
+    for line in text.splitlines(keepends=True) or [""]:
+        (words,) = line.splitlines() or [""]
+        found = _line(words)
+        # A quotation may run over several lines, until whole sentences of ours follow it.
+        if is_quoting and not (words.endswith(".") and all(is_known for _, is_known in found)):
+            found = [(words, False)]
+        is_quoting |= bool(_QUOTE.search(words))
+        last, is_known = found.pop()
+        clauses += [*found, (last + line[len(words) :], is_known)]
+    return clauses
+
+
+def _line(text: str) -> list[tuple[str, bool]]:
     ours, *quoted = _QUOTE.split(text, maxsplit=1)
     parts, clauses = [*_BREAK.split(ours), ""], []
     parts[-2] += "".join(quoted)

@@ -260,6 +260,8 @@ It was not tried again, since it would run out again: 没有重试，因为内�
 It was not tried again, since training had not begun: 没有重试，因为训练尚未开始
 That happened {} times in a row, so a restart will not mend it: 已连续发生 {0} 次，重启无法解决
 faults.max_restarts={} is used up: faults.max_restarts={0} 已用完
+Lower train.micro_batch, set parallel.recompute=full, or split the model further with parallel.zero, parallel.tp or parallel.pp: 请调低 train.micro_batch、设置 parallel.recompute=full，或用 parallel.zero、parallel.tp、parallel.pp 进一步切分模型
+Every log is in {*}: 全部日志位于 {0}
 
 # Data
 This is the generated demo corpus: 这是自动生成的演示语料

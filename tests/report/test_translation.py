@@ -1,11 +1,14 @@
 import ast
 import re
+from contextlib import closing
 from string import Formatter
 
 import pytest
 import yaml
 
 from rig.data import REPOSITORY
+from seatrial.core.events import Interrupted
+from seatrial.launch.attempt import Attempt
 from seatrial.report.translation import chinese
 
 ENTRIES = yaml.load((REPOSITORY / "seatrial/report/zh.yaml").read_bytes(), yaml.BaseLoader)
@@ -30,11 +33,22 @@ def whole(text):
             "有 2 个其他类型的文件未读取，例如 loss。",
         ),
         ("Rank 1 failed: {0}; data 5. Loss", "rank 1 出错：{0}; data 5. Loss"),
+        (
+            "Rank 0 failed: no\nranks\nfaults.max_restarts=2 is used up.\nEvery log is in a b/1.",
+            "rank 0 出错：no\nranks\nfaults.max_restarts=2 已用完。\n全部日志位于 a b/1。",
+        ),
         ("It diverged. Something new; and more.", "训练已发散。Something new; and more."),
     ],
 )
 def test_a_stored_sentence_is_translated_around_its_values(english, expected):
     assert whole(english) == expected
+
+
+def test_a_run_that_ran_out_of_memory_says_so_wholly_in_chinese(tmp_path):
+    message = "Rank 0 ran out of memory: tried to allocate 2 GiB."
+    with closing(Attempt(tmp_path, lambda event: None)) as attempt:
+        error = attempt.failure(Interrupted(cause="out_of_memory", message=message))
+    assert [is_known for _, is_known in chinese(str(error))] == [True, True, True]
 
 
 def test_each_entry_keeps_every_value_and_is_reached():

@@ -79,7 +79,8 @@ def test_a_better_rate_is_carried_up_and_each_declared_arm_gets_an_outcome(pilot
     assert "same" not in effects
     found = pilots.findings
     shown = headline_figures(Result(status="ok", metrics=found.metrics, basis=found.basis))
-    assert next(one.note for one in shown if "x0.01" in one.label).startswith("worse; 95%")
+    (slowest,) = (one for one in shown if "x0.01" in one.label)
+    assert (slowest.note, slowest.spread[:12]) == ("worse", "95% interval")
 
 
 def test_the_gate_objects_to_a_bad_miss_and_to_a_diverged_recipe(pilot):

@@ -65,7 +65,8 @@ def test_a_planted_fault_fails_with_its_cause(home, baseline, plant, fault, layo
         cause,
         layer,
     )
-    assert all(is_known for check in verdict.checks for _, is_known in chinese(check.detail))
+    clauses = [clause for check in verdict.checks for clause in chinese(check.detail)]
+    assert [text for text, is_known in clauses if not is_known] == []
     if cause in ("backward", None):
         assert curve.value < (0.01 if cause else 1e-5)  # the loss alone would not tell
 
