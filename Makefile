@@ -36,7 +36,7 @@ bench-demo: install
 	home=$$(mktemp -d) && bash -c "time $(BIN)/seatrial run home=$$home" && rm -r "$$home"
 
 bench-training: install $(PEERS)/litgpt/.installed
-	$(BIN)/pip install --quiet -c constraints.txt accelerate
+	$(BIN)/pip install --quiet -c constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/training_speed.py --litgpt-python $(PEERS)/litgpt/bin/python
 
 bench-eval: install $(PEERS)/lm-eval/.installed | $(DATA)/ceval

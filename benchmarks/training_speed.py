@@ -23,7 +23,6 @@ from seatrial.core.event_files import EventReader, event_file, history
 from seatrial.core.events import Peak, Step
 from seatrial.core.job_file import JobFile
 from seatrial.core.jobs import TrainJob
-from seatrial.worker.engine.config import DTYPES
 from seatrial.worker.peak import best_matmul_rate
 from seatrial.worker.rank import Rank
 
@@ -126,12 +125,8 @@ def main() -> None:
             rounds.append({name: turn() for name, turn in trainers.items()})
             # The best of several probes, so that one at a busy moment flatters nobody.
             if peaks[0].source == "measured" and number % 6 == 2:
-                peak = max(
-                    peak,
-                    best_matmul_rate(
-                        Rank(backend, backend.device(0), print), DTYPES[job.precision]
-                    ),
-                )
+                rank = Rank(backend, backend.device(0), print)
+                peak = max(peak, best_matmul_rate(rank, job.precision))
     print(f"{find_hardware(work.backend).name}; peak {peak / 1e12:.3g} TFLOP/s")
     print_table(
         rounds[WARM_UP_TURNS:], job.tokens_per_step * job.shape.flops_per_token(job.seq_len) / peak
