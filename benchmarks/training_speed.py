@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -64,13 +64,14 @@ def ours(overrides: list[str], out: Path) -> Iterator[Turn]:
 
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as trial:
         two_steps()
-        processes = [trial, *trial.children()]
+        processes = [trial, *trial.children(recursive=True)]  # the ranks are grandchildren
         try:
             turn()
             yield turn
         finally:
             for process in processes:
-                process.kill()
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
 @contextmanager

@@ -21,7 +21,7 @@ class Pulses:
     def __init__(self, work: JobFile, patience: FaultSpec) -> None:
         self._work, self._patience = work, patience
         self._beats: dict[int, Beat] = {}
-        self._looked_at = time.monotonic()
+        self._looked_at = self._awake_since = time.monotonic()
         self._heard_at = dict.fromkeys(range(len(work.places)), self._looked_at)
 
     def hang(self, running: list[int]) -> Interrupted | None:
@@ -29,7 +29,8 @@ class Pulses:
         if now - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return None
         if now - self._looked_at > self._patience.hang_seconds / 2:
-            self._heard_at = dict.fromkeys(self._heard_at, now)  # it is we who were suspended
+            # It is we who were suspended, and perhaps the ranks with us.
+            self._heard_at, self._awake_since = dict.fromkeys(self._heard_at, now), now
         self._looked_at = now
         for rank in running:
             beat = read_beat(self._work.beat_file(rank))
@@ -39,14 +40,15 @@ class Pulses:
             if (silence := now - self._heard_at[rank]) > self._limit(rank):
                 message = f"Rank {rank} hung: it gave no heartbeat for {silence:.0f} s."
                 return Interrupted(cause="hung_rank", rank=rank, message=message)
-        return self._stall(running)
+        return self._stall(running, now - self._awake_since)
 
-    def _stall(self, running: list[int]) -> Interrupted | None:
+    def _stall(self, running: list[int], awake_seconds: float) -> Interrupted | None:
         """Every heart beats, and nobody gets further. The others wait for the one at fault."""
         beats = {rank: self._beats[rank] for rank in running if rank in self._beats}
-        if not beats or any(beat.idle_seconds <= self._idle_limit(r) for r, beat in beats.items()):
+        idle_for = {rank: min(beat.idle_seconds, awake_seconds) for rank, beat in beats.items()}
+        if not beats or any(idle_for[rank] <= self._idle_limit(rank) for rank in beats):
             return None
-        idle = min(beat.idle_seconds for beat in beats.values())
+        idle = min(idle_for.values())
         if stuck := [rank for rank, beat in beats.items() if not beat.waiting]:
             culprit = stuck[0] if len(stuck) == 1 else None
             who = f"Rank {stuck[0]}" + f" and {len(stuck) - 1} more" * (culprit is None)

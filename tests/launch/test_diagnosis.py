@@ -1,0 +1,45 @@
+import os
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from rig.jobs import tiny_job
+from seatrial.core.faults import FaultSpec
+from seatrial.core.job_file import Place
+from seatrial.core.mailbox import Beat, write_beat
+from seatrial.launch import diagnosis
+from seatrial.launch.attempt import Attempt
+from seatrial.launch.spec import Cluster
+
+
+@pytest.fixture
+def look(tokens, tmp_path, monkeypatch):
+    """What the launcher makes of a rank that last got further at time 0."""
+    clock, beats = SimpleNamespace(monotonic=lambda: 0.0), count()
+    monkeypatch.setattr(diagnosis, "time", clock)
+    attempt = Attempt(tmp_path, print)
+    work = attempt.job_file([tiny_job(tokens)], Cluster(), [Place(node=0, slot=0)], {0: "here"})
+    attempt.close()
+    pulses = diagnosis.Pulses(work, FaultSpec(hang_seconds=30))
+    descriptor = os.open(work.beat_file(0), os.O_WRONLY | os.O_CREAT)
+
+    def look_at(seconds):
+        clock.monotonic = lambda: seconds
+        beat = Beat(
+            count=next(beats),
+            idle_seconds=seconds,
+            waiting=False,
+            step_seconds=1,
+            is_unhurried=False,
+        )
+        write_beat(descriptor, beat)
+        return pulses.hang([0])
+
+    yield look_at
+    os.close(descriptor)
+
+
+@pytest.mark.parametrize(("resumed_at", "hung_at"), [(1, 31), (240, 271)])
+def test_the_time_that_a_job_was_suspended_is_no_part_of_a_hang(look, resumed_at, hung_at):
+    assert next(second for second in range(resumed_at, 400) if look(second)) == hung_at
