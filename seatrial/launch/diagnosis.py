@@ -29,18 +29,18 @@ class Pulses:
         if now - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return None
         if now - self._looked_at > self._patience.hang_seconds / 2:
-            # It is we who were suspended, and perhaps the ranks with us.
-            self._heard_at, self._awake_since = dict.fromkeys(self._heard_at, now), now
+            self._awake_since = now  # it is we who were suspended, and perhaps the ranks with us
         self._looked_at = now
+        awake_seconds = now - self._awake_since
         for rank in running:
             beat = read_beat(self._work.beat_file(rank))
             if beat and beat != self._beats.get(rank):
                 self._beats[rank], self._heard_at[rank] = beat, now
         for rank in running:
-            if (silence := now - self._heard_at[rank]) > self._limit(rank):
+            if (silence := min(now - self._heard_at[rank], awake_seconds)) > self._limit(rank):
                 message = f"Rank {rank} hung: it gave no heartbeat for {silence:.0f} s."
                 return Interrupted(cause="hung_rank", rank=rank, message=message)
-        return self._stall(running, now - self._awake_since)
+        return self._stall(running, awake_seconds)
 
     def _stall(self, running: list[int], awake_seconds: float) -> Interrupted | None:
         """Every heart beats, and nobody gets further. The others wait for the one at fault."""
