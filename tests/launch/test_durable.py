@@ -77,9 +77,8 @@ def test_a_url_that_cannot_be_written_is_refused_without_its_password():
 def test_a_run_whose_local_tier_is_lost_resumes_from_the_durable_one(tokens, tmp_path):
     saving = {"durable": f"file://{tmp_path}/durable", "keep": 1}
     unbroken = supervised("dense", tokens, tmp_path / "unbroken")
-    job = supervised(
-        "dense", tokens, tmp_path / "run", ("kill", 11, 0), saving=saving, max_restarts=0
-    )
+    kill = ("kill_during_save", 12, 0)  # that save begins only once step 8's is whole
+    job = supervised("dense", tokens, tmp_path / "run", kill, saving=saving, max_restarts=0)
     with pytest.raises(Exception, match="max_restarts"):
         train(job)
     shutil.rmtree(job.checkpointing.folder)

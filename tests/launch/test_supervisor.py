@@ -52,7 +52,8 @@ def test_without_a_spare_fewer_ranks_train_the_same_batches(tokens, tmp_path, un
 
 @slow
 def test_the_budget_ends_the_command_and_the_same_command_carries_on(tokens, tmp_path, unbroken):
-    job = supervised("dense dp=2", tokens, tmp_path, *TWICE, max_restarts=1)
+    kills = [("kill", 6, 1), ("kill_during_save", 12, 1)]  # by then, step 8's save is whole
+    job = supervised("dense dp=2", tokens, tmp_path, *kills, max_restarts=1)
     with pytest.raises(RunFailed, match=r"Rank 1 was ended by SIGKILL.\nfaults.max_restarts=1"):
         train(job)
     assert train(job)["stability/resumed_from_step"] == 8
