@@ -22,6 +22,8 @@ class JobFile(Spec):
     folder: Path
     """Where the events go."""
     attempt: int
+    is_restart: bool = False
+    """Its hosts have reached each other before."""
     places: list[Place]
     """By rank."""
     hosts: dict[int, str]

@@ -77,7 +77,7 @@ class Attempt:
     """From the launcher's first event to its last."""
 
     def __init__(self, folder: Path, listen: Listener, is_restart: bool = False) -> None:
-        self._folder, self._listen = folder, listen
+        self._folder, self._listen, self._is_restart = folder, listen, is_restart
         self._number = max(attempts_in(folder), default=0) + 1
         self._own_folder = attempt_folder(folder, self._number)
         self._own_folder.mkdir(parents=True)
@@ -101,6 +101,7 @@ class Attempt:
             backend=cluster.backend.name,
             folder=self._folder,
             attempt=self._number,
+            is_restart=self._is_restart,
             places=list(places),
             hosts=dict(hosts),
             port=cluster.launcher.port,

@@ -46,10 +46,13 @@ class Pulses:
         """Every heart beats, and nobody gets further. The others wait for the one at fault."""
         beats = {rank: self._beats[rank] for rank in running if rank in self._beats}
         idle_for = {rank: min(beat.idle_seconds, awake_seconds) for rank, beat in beats.items()}
-        if not beats or any(idle_for[rank] <= self._idle_limit(rank) for rank in beats):
+        stuck = [rank for rank, beat in beats.items() if not beat.waiting]
+        # A save has no usual length while someone works on it. If all wait, nobody does.
+        limit = self._idle_limit if stuck else self._limit
+        if not beats or any(idle_for[rank] <= limit(rank) for rank in beats):
             return None
         idle = min(idle_for.values())
-        if stuck := [rank for rank, beat in beats.items() if not beat.waiting]:
+        if stuck:
             culprit = stuck[0] if len(stuck) == 1 else None
             who = f"Rank {stuck[0]}" + f" and {len(stuck) - 1} more" * (culprit is None)
             message = f"{who} hung, and got no further for {idle:.0f} s."

@@ -216,6 +216,9 @@ failed checkpoint: 检查点写入失败
 Rank {} hung, and got no further for {} s: rank {0} 卡死，{1} 秒没有进展
 Rank {} and {} more hung, and got no further for {} s: rank {0} 及另外 {1} 个 rank 卡死，{2} 秒没有进展
 "A link has failed: every rank has waited {} s for the others": 链路故障：所有 rank 已互相等待 {0} 秒
+Rank {} cannot reach {}, and waits for its link: rank {0} 无法连接 {1}，正在等待链路恢复
+"This node has not reached {} for {} s: {+}": 本节点已有 {1} 秒无法连接 {0}：{2}
+Mend its link: 请修复其链路
 "The kernel killed rank {}: its host ran out of memory": 内核终止了 rank {0}：其主机内存不足
 Rank {} was ended by {}: rank {0} 被 {1} 终止
 Rank {} exited with {}: rank {0} 退出，状态码 {1}

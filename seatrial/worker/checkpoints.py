@@ -44,7 +44,8 @@ class Checkpoints:
 
     def wait(self) -> bool:
         """Until the last save has ended on every rank. Says whether it was committed."""
-        return self._pending.result() if self._pending else False
+        with self._rank.vitals.awaiting_background():
+            return self._pending.result() if self._pending else False
 
     def load_newest(self, latest: int) -> Manifest | None:
         self.wait()

@@ -4,16 +4,14 @@ import ctypes
 import faulthandler
 import os
 import signal
-import socket
 import sys
 import threading
 import traceback
 
-import psutil
 import torch
 
 from seatrial.backends.registry import load_backend
-from seatrial.core.errors import BadInput, RunFailed, SeatrialError
+from seatrial.core.errors import BadInput, SeatrialError
 from seatrial.core.event_files import EventWriter, event_file
 from seatrial.core.events import Failed
 from seatrial.core.job_file import JobFile
@@ -23,6 +21,7 @@ from seatrial.core.secrets import redact
 from seatrial.worker.asking import ask
 from seatrial.worker.exam.scoring import score
 from seatrial.worker.loop import train
+from seatrial.worker.network import choose_interface
 from seatrial.worker.probes import examine
 from seatrial.worker.rank import join_ranks
 from seatrial.worker.replicas import Corruption
@@ -67,6 +66,7 @@ def _take_jobs(whole: JobFile, number: int, emit: EventWriter) -> None:
     if work.saves_when_stopped:
         signal.signal(signal.SIGTERM, lambda *_: signalled.set())
     _set_environment(work, index)
+    choose_interface(work, index, emit, vitals)
     rank = join_ranks(whole, number, emit, vitals)
 
     def must_stop() -> bool:
@@ -105,26 +105,6 @@ def _set_environment(work: JobFile, index: int) -> None:
         LOCAL_RANK=str(place.slot),
         LOCAL_WORLD_SIZE=str(len(work.ranks_beside(index))),
     )
-    # gloo would listen on whatever the host's name resolves to: often loopback, or too much.
-    own = _own_address(work, place.node)
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == own for entry in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-
-
-def _own_address(work: JobFile, node: int) -> str:
-    """The one that this node's packets to another would carry. None is sent."""
-    if work.nodes == 1:
-        return "127.0.0.1"
-    other = next(work.hosts[place.node] for place in work.places if place.node != node)
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            probe.connect((other, work.port))
-        except OSError as error:
-            raise RunFailed(
-                f"This node cannot reach {other}: {error.strerror}. Use a name that it knows."
-            ) from None
-        return probe.getsockname()[0]
 
 
 def _failure(error: Exception) -> Failed:

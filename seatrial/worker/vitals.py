@@ -17,7 +17,7 @@ import torch.distributed as dist
 from seatrial.core.mailbox import Beat, write_beat
 
 BACKGROUND_THREAD = "checkpoint"
-"""Its collectives hold up no step."""
+"""Its collectives hold up no step, unless one waits for it."""
 _BEAT_SECONDS = 0.5
 _STEPS_REMEMBERED = 20
 _COLLECTIVES = (
@@ -32,6 +32,7 @@ class Vitals:
         self._steps: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
         self._steps_taken = 0
         self._waiting = self._is_unhurried = False
+        self._awaits_background = self._background_waiting = False
         self._host_waits = 0.0
         self._device_waits: list[tuple[torch.Event, torch.Event]] = []
         self._descriptor: int | None = None
@@ -64,6 +65,16 @@ class Vitals:
             self.progress()
             self._is_unhurried = False
 
+    @contextmanager
+    def awaiting_background(self) -> Iterator[None]:
+        """Meanwhile, the background thread's progress and waits are the rank's."""
+        self.progress()
+        self._awaits_background = True
+        try:
+            yield
+        finally:
+            self._awaits_background = False
+
     def take_waited_seconds(self) -> float:
         """Since the last call. On an accelerator, this waits for the last collective."""
         seconds, self._host_waits = self._host_waits, 0.0
@@ -86,8 +97,12 @@ class Vitals:
     def _watched(self, collective: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
         @wraps(collective)
         def watched(*arguments: Any, **options: Any) -> Any:
-            if self._waiting or threading.current_thread().name.startswith(BACKGROUND_THREAD):
+            if threading.current_thread().name.startswith(BACKGROUND_THREAD):
+                with self._waiting_in_background():
+                    return collective(*arguments, **options)
+            if self._waiting:
                 return collective(*arguments, **options)
+            self.progress()  # or long work before it would count as a long wait
             # An accelerator's host only queues the collective, so the device does the timing.
             timed_there = device.type != "cpu" and bool(self._steps)
             mark = _mark(device) if timed_there else None
@@ -104,6 +119,16 @@ class Vitals:
 
         return watched
 
+    @contextmanager
+    def _waiting_in_background(self) -> Iterator[None]:
+        if self._awaits_background:
+            self.progress()
+        was_waiting, self._background_waiting = self._background_waiting, True
+        try:
+            yield
+        finally:
+            self._background_waiting = was_waiting
+
     def _keep_beating(self) -> None:
         while True:
             self._beat()
@@ -114,10 +139,11 @@ class Vitals:
             return
         with self._writing, suppress(OSError, RuntimeError):  # a device in trouble may raise
             is_queued = any(a.query() and not b.query() for a, b in self._device_waits.copy())
+            is_held_up = self._awaits_background and self._background_waiting
             beat = Beat(
                 count=next(self._beats),
-                idle_seconds=time.monotonic() - self._progress_at,
-                waiting=self._waiting or is_queued,
+                waiting=self._waiting or is_queued or is_held_up,
+                idle_seconds=time.monotonic() - self._progress_at,  # after `waiting`, so not older
                 step_seconds=max(self._steps.copy(), default=None),
                 is_unhurried=self._is_unhurried,
             )

@@ -21,17 +21,17 @@ def look(tokens, tmp_path, monkeypatch):
     attempt = Attempt(tmp_path, print)
     work = attempt.job_file([tiny_job(tokens)], Cluster(), [Place(node=0, slot=0)], {0: "here"})
     attempt.close()
-    pulses = diagnosis.Pulses(work, FaultSpec(hang_seconds=30))
+    pulses = diagnosis.Pulses(work, FaultSpec(hang_seconds=30, start_seconds=100))
     descriptor = os.open(work.beat_file(0), os.O_WRONLY | os.O_CREAT)
 
-    def look_at(seconds):
+    def look_at(seconds, waiting=False, is_saving=False):
         clock.monotonic = lambda: seconds
         beat = Beat(
             count=next(beats),
             idle_seconds=seconds,
-            waiting=False,
+            waiting=waiting,
             step_seconds=1,
-            is_unhurried=False,
+            is_unhurried=is_saving,
         )
         write_beat(descriptor, beat)
         return pulses.hang([0])
@@ -43,3 +43,9 @@ def look(tokens, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("resumed_at", "hung_at"), [(1, 31), (240, 271)])
 def test_the_time_that_a_job_was_suspended_is_no_part_of_a_hang(look, resumed_at, hung_at):
     assert next(second for second in range(resumed_at, 400) if look(second)) == hung_at
+
+
+@pytest.mark.parametrize(("waiting", "named"), [(False, (101, "hung_rank")), (True, (31, "link"))])
+def test_a_save_may_take_long_only_while_a_rank_works_on_it(look, waiting, named):
+    looks = ((second, look(second, waiting, is_saving=True)) for second in range(1, 400))
+    assert next((second, found.cause) for second, found in looks if found) == named

@@ -1,3 +1,4 @@
+import re
 import signal
 
 import psutil
@@ -5,13 +6,13 @@ import pytest
 
 from rig.cli import alive, wait_for
 from rig.drills import same_bits, supervised, train
-from rig.hosts import ip, ledger_in, processes_in, start_driver, two_hosts, write_shell
+from rig.hosts import cutter, ip, ledger_in, processes_in, start_driver, two_hosts, write_shell
 from rig.jobs import run
 from rig.layouts import job_named, worst_errors
 from rig.oracle import train_plainly
 from seatrial.core.errors import RunFailed
 from seatrial.core.jobs import Checkpointing
-from seatrial.core.updates import Measured, Notice
+from seatrial.core.updates import Notice
 from seatrial.launch.spec import Cluster, LauncherSpec
 
 pytestmark = pytest.mark.slow
@@ -82,21 +83,26 @@ def test_on_one_machine_torchrun_keeps_to_loopback(tokens, tmp_path):
     wait_for(lambda: not alive(children), seconds=10)
 
 
-def test_a_cut_link_is_named_and_the_run_goes_on_once_it_is_back(hosts, launcher, tokens, tmp_path):
-    unbroken = supervised("dense dp=2", tokens, tmp_path / "unbroken", steps=60)
-    job, far = (
-        supervised("dense dp=2", tokens, tmp_path / "cut", steps=60, hang_seconds=4),
-        hosts["192.0.2.2"],
+def test_a_cut_link_is_named_in_a_step_and_in_a_save_and_is_waited_for(
+    hosts, launcher, tokens, tmp_path
+):
+    places = ["steps.Stepper.take", "engine.state.share_of"]
+    cutting = launcher.model_copy(
+        update={"setup": (*launcher.setup, cutter(tmp_path / "cutter", places))}
     )
+    job = supervised("dense dp=2", tokens, tmp_path / "cut", hang_seconds=3, start_seconds=120)
+    told = []
 
-    def cut_and_mend(update):
-        if isinstance(update, Measured) and update.step >= 5 and not changes:
-            changes.append(ip("-n", far, "link", "set", "wire", "down"))
-        if isinstance(update, Notice) and "link has failed" in update.text:
-            changes.append(ip("-n", far, "link", "set", "wire", "up"))
+    def mend(update):
+        if isinstance(update, Notice):
+            told.append(update.text)
+            if "waits for its link" in update.text:
+                ip("-n", hosts["192.0.2.1"], "link", "set", "wire", "up")
 
-    changes = []
-    metrics = train(job, Cluster(launcher=launcher), cut_and_mend)
-    train(unbroken)
-    assert metrics["stability/interruptions_by_cause/link"] == 1
+    metrics = train(job, Cluster(launcher=cutting), mend)
+    waits = [int(seconds) for seconds in re.findall(r"every rank has waited (\d+) s", str(told))]
+    assert metrics["stability/interruptions"] == len(waits) == len(places), told
+    assert max(waits) < job.faults.start_seconds  # which is the limit for a save that goes on
+    assert metrics["stability/interruptions_by_cause/link"] == len(places)
+    train(unbroken := supervised("dense dp=2", tokens, tmp_path / "unbroken"))
     assert same_bits(job, unbroken)

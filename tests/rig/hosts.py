@@ -65,6 +65,40 @@ def write_shell(path, hosts):
     return str(path)
 
 
+_CUTTER = """
+import os, pkgutil, subprocess
+from pathlib import Path
+
+def arm():
+    left = sorted(Path(__file__).parent.glob("cut*"))
+    if not left or os.environ.get("RANK"):  # a rank's own child
+        return
+    owner, name = left[0].read_text().rsplit(".", 1)
+    owner, calls = pkgutil.resolve_name(owner), []
+    original = getattr(owner, name)
+
+    def cutting(*arguments):
+        calls.append(name)
+        if len(calls) == 3 and os.environ["RANK"] == "0":
+            left[0].unlink()
+            subprocess.run(["ip", "link", "set", "wire", "down"], check=True)
+        return original(*arguments)
+
+    setattr(owner, name, cutting)
+
+os.register_at_fork(after_in_child=arm)
+"""
+
+
+def cutter(folder, functions):
+    """A line of setup. Rank 0 then cuts its link in a third call: of one function an attempt."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(_CUTTER)
+    for number, function in enumerate(functions):
+        (folder / f"cut{number}").write_text(f"seatrial.worker.{function}")
+    return f'export PYTHONPATH={folder}:"$PYTHONPATH"'
+
+
 _DRIVER = """
 import sys
 from pathlib import Path
