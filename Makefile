@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DATA ?= ../shared/data
 PEERS := $(VENV)/peers
 RELEASE := $(PEERS)/ef4046f
-BENCHMARKS := $(addprefix bench-,demo training experts gpu eval data parity faults launcher slow-files verdicts plans scaling forecast)
+BENCHMARKS := $(addprefix bench-,demo training experts gpu eval data parity memory checks continued faults launcher slow-files verdicts plans scaling forecast)
 
 .PHONY: run test suite lint quick messages docs install bench $(BENCHMARKS)
 
@@ -59,6 +59,15 @@ bench-data: install $(PEERS)/datatrove/.installed | $(DATA)/corpus $(DATA)/corpu
 
 bench-parity: install
 	$(BIN)/python benchmarks/parity.py --ranks 2
+
+bench-memory: install
+	$(BIN)/python benchmarks/rank_memory.py $(ARGS)
+
+bench-checks: install
+	$(BIN)/python benchmarks/corruption_checks.py
+
+bench-continued: install | $(DATA)/corpus  ## downloads SmolLM2-135M
+	$(BIN)/python benchmarks/continued_training.py $(DATA)/corpus $(ARGS)
 
 bench-faults: install
 	$(BIN)/python benchmarks/faults.py soak

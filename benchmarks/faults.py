@@ -57,14 +57,12 @@ def noticed(job: TrainJob) -> dict[str, float]:
 def soak(home: Path, faults: int) -> None:
     draw, totals = random.Random(0), Counter()
     for number, layout in enumerate(LAYOUTS):
-        has_replicas = "pp" not in layout and "zero=3" not in layout
-        kinds = [kind for kind in get_args(FaultKind) if has_replicas or kind != "bitflip"]
-        drawn = draw.choices(kinds, k=len(range(number, faults, len(LAYOUTS))))
+        drawn = draw.choices(get_args(FaultKind), k=len(range(number, faults, len(LAYOUTS))))
         # A NaN costs its batch, so those strike in a run of their own.
         for batch in ([k for k in drawn if k != "nan"], [k for k in drawn if k == "nan"]):
             if not batch:
                 continue
-            steps = 12 + 8 * len(batch) + 36 * batch.count("slow")
+            steps = 12 + 8 * len(batch) + 36 * (batch.count("slow") + batch.count("miscompute"))
             recipe = (
                 f"{SMALL} {layout} train.steps={steps} checkpoint.every=4 faults.hang_seconds=2"
             )

@@ -9,5 +9,6 @@ defaults:
   - eval: ceval
   - schedule: default
   - preset: demo
+  - workload: null
 
 home: ${oc.env:SEATRIAL_HOME,results}

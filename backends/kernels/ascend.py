@@ -13,6 +13,8 @@ from seatrial.backends.kernels.spec import Kernel, Need
 
 # Under this `sparse_mode`, one mask of this size stands for the causal mask of any length.
 _CAUSAL_MODE, _MASK_SIZE = 2, 2048
+# These take the same mask, and align it with the last key.
+_LAST_KEYS_MODE, _BAND_MODE = 3, 4
 _BY_ROWS, _BY_INNER, _ONE_OUTPUT = 0, 2, 3
 
 
@@ -23,6 +25,7 @@ def ascend_kernels(need: Need, has_fused_operators: bool) -> Iterator[Kernel]:
         yield Kernel("rope", "npu_rotary_mul", _rope)
         yield Kernel("swiglu", "npu_swiglu", _swiglu)
         yield Kernel("attention", "npu_fusion_attention", _attention)
+        yield Kernel("masked_attention", "npu_fusion_attention", _masked_attention)
         yield Kernel("loss", "npu_cross_entropy_loss", _loss)
         yield Kernel("grouped_matmul", "npu_grouped_matmul", grouped_matmul_of(_grouped))
         # It takes a `grad_scale` and ignores it, so it would train without clipping.
@@ -50,6 +53,15 @@ def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     mask, scale = _future(q.device), q.shape[-1] ** -0.5
     return torch_npu.npu_fusion_attention(
         q, k, v, q.shape[2], "BSND", atten_mask=mask, scale=scale, sparse_mode=_CAUSAL_MODE
+    )[0]
+
+
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    mask, scale, how = _future(q.device), q.shape[-1] ** -0.5, {"sparse_mode": _LAST_KEYS_MODE}
+    if window:
+        how = {"sparse_mode": _BAND_MODE, "pre_tockens": window - 1, "next_tockens": 0}
+    return torch_npu.npu_fusion_attention(
+        q, k, v, q.shape[2], "BSND", atten_mask=mask, scale=scale, **how
     )[0]
 
 

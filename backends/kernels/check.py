@@ -27,10 +27,11 @@ def error_of(kernel: Kernel, need: Need, device: torch.device) -> float:
     else:
         run = _with_gradients
     reference = getattr(plain, "linear" if kernel.kind == "fp8" else kernel.kind)
-    arguments = _arguments(kernel.kind, need, dtype)
-    found = run(kernel.function, arguments, device, dtype)
-    wanted = run(reference, arguments, host, torch.float64)
-    errors = [_distance(*pair) for pair in zip(found, wanted, strict=True)]
+    errors = []
+    for arguments in _cases(kernel.kind, need, dtype):
+        found = run(kernel.function, arguments, device, dtype)
+        wanted = run(reference, arguments, host, torch.float64)
+        errors += [_distance(*pair) for pair in zip(found, wanted, strict=True)]
     return torch.stack(errors).max().item() / TOLERANCES[precision]
 
 
@@ -56,6 +57,15 @@ def shortened(need: Need) -> Need:
     return replace(need, **sizes, heads=heads, kv_heads=kv_heads, experts=min(need.experts, 4))  # type: ignore[arg-type]
 
 
+def _cases(kind: Kind, need: Need, dtype: torch.dtype) -> list[list[Any]]:
+    arguments = _arguments(kind, need, dtype)
+    if kind != "masked_attention":
+        return [arguments]
+    q, *rest = arguments
+    last = q.detach()[:, need.seq_len // 3 :].requires_grad_()
+    return [[one, *rest, window] for one in (q, last) for window in (None, need.seq_len // 4 + 2)]
+
+
 def _arguments(kind: Kind, need: Need, dtype: torch.dtype) -> list[Any]:
     """Those that need a gradient get one. A list of counts stands for `Groups`."""
     generator, tokens = torch.Generator().manual_seed(0), need.seq_len
@@ -77,7 +87,7 @@ def _arguments(kind: Kind, need: Need, dtype: torch.dtype) -> list[Any]:
             return [x, angles.cos().to(dtype), angles.sin().to(dtype)]
         case "swiglu":
             return [drawn(2, tokens, 2 * need.ffn, deviation=2)]
-        case "attention":
+        case "attention" | "masked_attention":
             heads = (need.heads, need.kv_heads, need.kv_heads)
             return [drawn(2, tokens, count, need.head_size) for count in heads]
         case "loss":

@@ -44,6 +44,7 @@ def _multiplying_kernels(need: Need) -> Iterator[Kernel]:
     if dtype != torch.float32:
         for wide in (
             Kernel("attention", "widened", _widened(plain.attention)),
+            Kernel("masked_attention", "widened", _widened(plain.masked_attention)),
             Kernel("grouped_matmul", "widened", _widened(plain.grouped_matmul)),
         ):
             native = Kernel(wide.kind, PLAIN, getattr(plain, wide.kind))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ DTYPES = {
     "fp8": torch.bfloat16,
 }
 """Of a precision's weights and activations."""
+
+_QUERIES_A_BLOCK = 512
 
 
 class Groups:
@@ -59,6 +62,35 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """The queries are those of the last keys. Each sees `window` keys, or all, up to its own."""
+    known = k.shape[1] - q.shape[1]
+    if not known and (window or k.shape[1]) >= k.shape[1]:
+        return attention(q, k, v)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    mixed = []
+    for queries in q.split(_QUERIES_A_BLOCK, dim=2):
+        seen = slice(max(0, known - window + 1) if window else 0, known := known + queries.shape[2])
+        width = seen.stop - seen.start
+        mask = _band(1 << width.bit_length(), window, q.dtype, q.device)[
+            -queries.shape[2] :, -width:
+        ]
+        mask = mask if mask.is_cpu else mask.clone()  # an accelerator's kernel wants it aligned
+        keys, values = k[:, :, seen], v[:, :, seen]
+        mixed.append(F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True))
+    return torch.cat(mixed, dim=2).transpose(1, 2)
+
+
+@lru_cache(16)
+@torch.inference_mode(False)
+def _band(keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Every block's mask is a corner of one of these, so that a backward pass keeps no more."""
+    rows = min(keys, _QUERIES_A_BLOCK)
+    hidden = torch.full((rows, keys), -torch.inf, dtype=dtype, device=device)
+    future = hidden.triu(keys - rows + 1)
+    return future + hidden.tril(keys - rows - window) if window else future
+
+
 def loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's cross-entropy in fp32, and its gradient. It may overwrite the logits."""
     total = logits.float().logsumexp(-1, keepdim=True)
@@ -100,6 +132,7 @@ class Kernels:
     rope: Callable[[Tensor, Tensor, Tensor], Tensor] = rope
     swiglu: Callable[[Tensor], Tensor] = swiglu
     attention: Callable[[Tensor, Tensor, Tensor], Tensor] = attention
+    masked_attention: Callable[[Tensor, Tensor, Tensor, int | None], Tensor] = masked_attention
     loss: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = loss
     grouped_matmul: Callable[[Tensor, Tensor, Groups], Tensor] = grouped_matmul
     optimizer: Callable[..., torch.optim.AdamW] = optimizer

@@ -7,7 +7,16 @@ from typing import Any, Literal, get_args
 from seatrial.core.spec import Precision, Spec
 
 Kind = Literal[
-    "linear", "fp8", "norm", "rope", "swiglu", "attention", "loss", "grouped_matmul", "optimizer"
+    "linear",
+    "fp8",
+    "norm",
+    "rope",
+    "swiglu",
+    "attention",
+    "masked_attention",
+    "loss",
+    "grouped_matmul",
+    "optimizer",
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 PLAIN = "plain"
@@ -54,6 +63,8 @@ class KernelSpec(Spec):
     """The feed-forward layer's gate."""
     attention: str | None = None
     """Causal attention."""
+    masked_attention: str | None = None
+    """Attention in a sliding window, in a document, or of a context rank's queries."""
     loss: str | None = None
     """Cross-entropy and its gradient."""
     grouped_matmul: str | None = None

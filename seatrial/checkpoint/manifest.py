@@ -30,7 +30,9 @@ class CheckpointSpec(Spec):
     keep: Count = 2
     """How many of the newest checkpoints are kept in the local tier."""
     local: UserPath | None = None
-    """The local tier: a fast folder that every rank sees. Unset: `train/checkpoints` in `out`."""
+    """The local tier: a fast folder. Unset: `train/checkpoints` in `out`."""
+    per_node: bool = False
+    """Whether `checkpoint.local` is on each node's own disk. It needs `checkpoint.durable`."""
     durable: str | None = None
     """The durable tier: a folder, or any fsspec URL such as `s3://bucket/path`. Unset: none."""
     durable_every: Count = 1
@@ -43,6 +45,8 @@ class Checkpointing(CheckpointSpec):
     folder: Path
     name: str = "run"
     """Of the run's folder in the durable tier."""
+    mark: str | None = None
+    """What the launcher has left in that folder, for the nodes to find."""
 
 
 class Trunk(Checkpointing):
@@ -63,6 +67,8 @@ class Counters(Record):
     adam_steps: int
     """Fewer than the run's steps where some were skipped."""
     loss_scaler: dict[str, int | float]
+    router_bias: list[list[float]] | None = None
+    """By layer and expert."""
 
 
 class Position(Record):
@@ -77,7 +83,8 @@ class Position(Record):
 
 
 class Manifest(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """In format 1 the files hold whole tensors, and in 2 pieces."""
     step: int
     counters: Counters
     sha256: dict[Annotated[str, Field(pattern=r"^part-\d+\.safetensors$")], str]
@@ -87,7 +94,12 @@ class Manifest(Record):
 
     def sealed(self) -> "Manifest":
         rest = self.model_dump(mode="json", exclude={"checksum"})
+        if self.format == 1:
+            del rest["counters"]["router_bias"]
         return self.model_copy(update={"checksum": key_of(rest)})
+
+    def text(self) -> bytes:
+        return self.model_dump_json(indent=2).encode()
 
 
 def name_of(step: int) -> str:
@@ -123,15 +135,15 @@ def parse_manifest(text: bytes, step: int) -> Manifest | None:
 def _is_really_newer(text: bytes, step: int) -> bool:
     """False if the checksum shows that only the format's number was damaged."""
     fields = json.loads(text)
-    as_ours = parse_manifest(json.dumps(fields | {"format": 1}).encode(), step)
-    return isinstance(fields["format"], int) and not (as_ours and as_ours.checksum)
+    as_ours = (parse_manifest(json.dumps(fields | {"format": n}).encode(), step) for n in (1, 2))
+    return isinstance(fields["format"], int) and not any(one and one.checksum for one in as_ours)
 
 
-def await_checkpoint(folder: Path, step: int) -> None:
-    """Waits for its files, so that one which is slow to show is not taken for damaged."""
+def await_checkpoint(folder: Path, step: int, part: int = 0, parts: int = 1) -> None:
+    """Waits for this part of its files, so that one that shows late is not taken for damaged."""
     if not unseen([file := folder / MANIFEST_FILE]):
         manifest = parse_manifest(file.read_bytes(), step)
-        unseen((folder / name for name in manifest.sha256) if manifest else ())
+        unseen(folder / name for name in [*(manifest.sha256 if manifest else ())][part::parts])
 
 
 def verified(folder: Path, step: int, part: int = 0, parts: int = 1) -> Manifest | None:

@@ -1,18 +1,15 @@
-"""Checkpoint tiers: the local folder, and durable copies at any fsspec URL.
+"""Checkpoint tiers, as the launcher sees them: the local folder, and durable copies.
 
-The launcher makes them, so ranks need no credentials and a rank's death stops no copy. A copy
-counts only once its manifest is there, which is written last.
+It makes the copies on one machine, and where the nodes cannot reach the durable tier.
 """
 
-import hashlib
-import posixpath
-import shutil
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from seatrial.checkpoint.durable import Damaged, DurableFolder, no_copy
 from seatrial.checkpoint.manifest import (
     MANIFEST_FILE,
     Checkpointing,
@@ -20,7 +17,6 @@ from seatrial.checkpoint.manifest import (
     await_checkpoint,
     name_of,
     parse_manifest,
-    steps_among,
     steps_in,
     verified,
 )
@@ -29,30 +25,9 @@ from seatrial.core.events import Event, Warned
 from seatrial.core.messages import tr
 from seatrial.core.secrets import redact
 from seatrial.core.spec import Record
-from seatrial.core.writing import folder_in_one_piece, fresh_name, write_atomically
-
-_BLOCK_BYTES = 2**24
+from seatrial.core.writing import folder_in_one_piece, write_atomically
 
 TIERS_FILE = "tiers.json"
-
-
-class _Damaged(Exception):
-    pass
-
-
-def check_durable(url: str) -> None:
-    try:
-        system, root = _open(url)
-        system.makedirs(root, exist_ok=True)
-        system.pipe_file(probe := f"{root}/.{fresh_name('probe')}", b"")
-        system.rm_file(probe)
-    except Exception as error:  # each file system has errors of its own
-        raise BadInput(
-            "checkpoint.durable={} cannot be written: {}. Check the URL and its credentials, and "
-            "that the package for its protocol is installed.",
-            url,
-            error,
-        ) from None
 
 
 class DurableTier:
@@ -62,8 +37,7 @@ class DurableTier:
         """With `is_remote`, other hosts write the local tier."""
         self._is_remote = is_remote
         self._is_known_empty = self._has_held = False
-        self._system, root = _open(url)
-        self._root, self._local, self._keep = f"{root}/{name}", local, keep
+        self.folder, self._local, self._keep = DurableFolder(url, name), local, keep
         self._wanted: int | None = None
         self._changed = threading.Condition()
         self._is_copying = False
@@ -80,13 +54,15 @@ class DurableTier:
         with self._changed:
             self._changed.wait_for(lambda: self._wanted is None and not self._is_copying, seconds)
 
-    def restore(self, note: Callable[[Event], None], had_saved: bool = False) -> bool:
+    def restore(
+        self, note: Callable[[Event], None], had_saved: bool = False, may_fetch: bool = True
+    ) -> bool:
         """Fetches the newest whole copy, if the local tier has nothing whole that is as new.
 
         Says whether it fetched one. `had_saved` means that an earlier command made a checkpoint.
         """
         try:
-            copied = self._steps()
+            copied = self.folder.steps()
             self._is_known_empty = not copied
             self._has_held |= bool(copied)
             if (had_saved or self._has_held) and not (copied or self._has_whole_here()):
@@ -95,7 +71,7 @@ class DurableTier:
                     "Check that checkpoint.durable is mounted, or set it to null to start from "
                     "step 0."
                 )
-            for step in sorted({*copied, *steps_in(self._local)}, reverse=True):
+            for step in sorted({*copied, *steps_in(self._local)}, reverse=True) * may_fetch:
                 if step < min(copied, default=step + 1) or self._is_whole_here(step):
                     return False
                 if step in copied and self._fetched(step, note):
@@ -129,20 +105,15 @@ class DurableTier:
             note(Warned(message=message, alarm="damaged_checkpoint", step=step))
         try:
             with folder_in_one_piece(folder) as draft:
-                text = self._system.cat_file(f"{self._root}/{name}/{MANIFEST_FILE}")
-                (draft / MANIFEST_FILE).write_bytes(text)
+                (draft / MANIFEST_FILE).write_bytes(text := self.folder.manifest(step) or b"")
                 for file in manifest.sha256 if (manifest := parse_manifest(text, step)) else ():
-                    with (
-                        self._system.open(f"{self._root}/{name}/{file}", "rb") as source,
-                        (draft / file).open("wb") as target,
-                    ):
-                        shutil.copyfileobj(source, target, _BLOCK_BYTES)
+                    self.folder.get(step, file, draft / file)
                 if not verified(draft, step):
-                    raise _Damaged
-        except (_Damaged, FileNotFoundError):
+                    raise Damaged
+        except (Damaged, FileNotFoundError):
             message = tr("The durable copy of {} is damaged and was passed over.", name)
             note(Warned(message=message, alarm="damaged_checkpoint", step=step))
-            self._remove(step)  # so that it never counts among those that are kept
+            self.folder.remove(step)  # so that it never counts among those that are kept
             return False
         note(Warned(message=tr("The checkpoint {} was fetched from the durable tier.", name)))
         return True
@@ -157,72 +128,31 @@ class DurableTier:
             except Exception as error:
                 # One that the local tier has already let go has a newer one behind it.
                 if (self._local / name_of(step)).exists() or steps_in(self._local)[:1] < [step]:
-                    reason = tr("it is damaged") if isinstance(error, _Damaged) else error
-                    self.problems.append(
-                        redact(tr("{} has no durable copy: {}.", name_of(step), reason))
-                    )
+                    self.problems.append(no_copy(step, error))
             with self._changed:
                 self._is_copying = False
                 self._changed.notify_all()
 
     def _copy(self, step: int) -> None:
-        folder, remote = self._local / name_of(step), f"{self._root}/{name_of(step)}"
+        folder = self._local / name_of(step)
         self._is_known_empty = False
         if self._is_remote and steps_in(self._local)[:1] <= [step]:
             await_checkpoint(folder, step)
         text = (folder / MANIFEST_FILE).read_bytes()
         if not (manifest := parse_manifest(text, step)):
-            raise _Damaged
-        with suppress(FileNotFoundError):
-            if self._system.cat_file(f"{remote}/{MANIFEST_FILE}") == text:
-                return
-        self._remove(step)
-        self._system.makedirs(remote, exist_ok=True)
+            raise Damaged
+        if self.folder.manifest(step) == text:
+            return
+        self.folder.begin(step)
         with ExitStack() as stack:
             # All at once: an open file outlives the local tier's retention.
             sources = {
                 name: stack.enter_context((folder / name).open("rb")) for name in manifest.sha256
             }
             for name, source in sources.items():
-                digest = hashlib.sha256()
-                with self._system.open(f"{remote}/{name}", "wb") as target:
-                    while block := source.read(_BLOCK_BYTES):
-                        target.write(block)
-                        digest.update(block)
-                if digest.hexdigest() != manifest.sha256[name]:
-                    raise _Damaged
-        self._system.pipe_file(f"{remote}/{MANIFEST_FILE}", text)
+                self.folder.put(manifest, name, source)
+        self.folder.commit(step, text, self._keep)
         self._has_held = True
-        kept = [old for old in self._steps() if old <= step][: self._keep]
-        for old in self._steps(whole_only=False):
-            if old < step and old not in kept:
-                self._remove(old)
-
-    def _steps(self, whole_only: bool = True) -> list[int]:
-        self._system.invalidate_cache()
-        try:  # `exists` and `find` would take any error for an empty folder
-            self._system.ls(self._root)
-        except FileNotFoundError:
-            return []
-        files = self._system.find(self._root)
-        wanted = (file for file in files if file.endswith(MANIFEST_FILE) or not whole_only)
-        return steps_among({posixpath.basename(posixpath.dirname(file)) for file in wanted})
-
-    def _remove(self, step: int) -> None:
-        """Deletes a copy, manifest first, and file by file: `rm` would read a pattern."""
-        remote = f"{self._root}/{name_of(step)}"
-        files = self._system.find(remote) if self._system.exists(remote) else []
-        for file in sorted(files, key=lambda file: not file.endswith(MANIFEST_FILE)):
-            self._system.rm_file(file)
-        with suppress(OSError):
-            self._system.rmdir(remote)
-
-
-def _open(url: str) -> tuple[Any, str]:
-    from fsspec.core import url_to_fs
-
-    system, root = url_to_fs(url)
-    return system, root.rstrip("/")
 
 
 class Tiers(Record):

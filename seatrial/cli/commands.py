@@ -253,7 +253,15 @@ def _model(arguments: argparse.Namespace) -> int:
 
     spec = compose(arguments.overrides)
     for shape in possible_shapes(spec):
-        print_shape(shape, spec.parallel, spec.train.seq_len)
+        if not arguments.json:
+            print_shape(shape, spec.parallel, spec.train.seq_len)
+            continue
+        counts = {
+            name: getattr(shape, name) for name in ("params", "active_params", "matmul_params")
+        }
+        counts |= {"flops_per_token": shape.flops_per_token(spec.train.seq_len)}
+        rest = {"seq_len": spec.train.seq_len, "shape": shape.model_dump(mode="json")}
+        print(json.dumps(counts | rest))
     return 0
 
 

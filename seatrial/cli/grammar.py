@@ -92,7 +92,10 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     )
     _with_overrides(add("serve", "serve the nightly trial and the weekly sweep through Prefect"))
     _with_overrides(add("ui", "open the runs in MLflow"))
-    _with_overrides(add("model", "count a model's parameters and FLOPs, without allocating it"))
+    model = _with_overrides(
+        add("model", "count a model's parameters and FLOPs, without allocating it")
+    )
+    model.add_argument("--json", action="store_true", help="print each shape as a JSON line")
     _with_overrides(add("config", "show the config that the overrides give"))
     _with_overrides(add("bundle", "pack an offline install for a site with no network"))
     add("completion", "print a shell's completion script").add_argument("shell", choices=SHELLS)

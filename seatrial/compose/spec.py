@@ -1,5 +1,6 @@
 """Typed overrides, laid over the config groups and the defaults, give one validated spec."""
 
+import os
 import re
 from collections.abc import Sequence
 from copy import deepcopy
@@ -20,8 +21,11 @@ from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 from pydantic import ValidationError
 
 from seatrial.backends.registry import detect_backend
+from seatrial.compose.models import SHIPPED, settings_of_config, settings_of_weights
 from seatrial.core.errors import BadInput, first_line, reason_of, suggest
 from seatrial.core.messages import tr
+from seatrial.core.spec import changed, users_path
+from seatrial.files.locations import is_hub_name
 from seatrial.launch.spec import BackendSpec
 from seatrial.trial.spec import TrialSpec
 
@@ -51,9 +55,10 @@ _TEXT_KEYS = {
     *(f"posttrain.synthesis.{name}" for name in ("tree", "generator", "endpoint")),
     *("launcher.image", "launcher.pod", "launcher.namespace", "launcher.interface"),
     *("plan.runs", "checkpoint.local", "checkpoint.durable"),
-    *("eval.template", "eval.path", "eval.model", "eval.split"),
+    *("eval.template", "eval.path", "eval.model", "eval.split", "train.init"),
 }
 MAPPING_KEYS = ("train.mix", "data.text_key")
+_CONFIG = "model_config"
 _PAIR = re.compile(r"[^{},]+:[^{},]+")
 _HOST_RANGES = re.compile(r"\+*launcher\.hosts=(.*[^\s,\['\"]\[\d.*)")
 _UNQUOTED_WIDE_WORD = re.compile(r"""'[^']*'|"[^"]*"|([^\s,\[\]'"]*[^\x00-\x7f][^\s,\[\]'"]*)""")
@@ -133,6 +138,9 @@ def sweep_values(override: str, multirun: bool) -> list[str]:
     key, value = split(override)
     if override.startswith("~"):
         return [override]
+    if key == "model" and _is_config(value):
+        is_swept = multirun and not value.startswith(("'", '"'))
+        return [f"{key}={one}" for one in (value.split(",") if is_swept else [value])]
     if key == "pilot.ablations" and value.endswith((".yaml", ".yml")) and not multirun:
         return [f"{key}={quoted(value)}"]
     if key in _TEXT_KEYS and not value.startswith(("'", '"')):
@@ -172,10 +180,21 @@ def for_hydra(override: str) -> str:
             raise BadInput("{} is empty. Give it a value, or leave it out.", key)
         return f"{key}={quoted(value)}"
     if key in GROUPS and value not in GROUPS[key]:
+        if key == "model" and _is_config(value):
+            value = value if value.startswith(("'", '"')) else quoted(value)
+            shipped = is_hub_name(name := value[1:-1]) and SHIPPED.get(name.lower())
+            return f"model={shipped}" if shipped else f"{_CONFIG}={value}"
         if key == "backend":  # one from another package has no file here
             return f"backend.name={quoted(value)}"
         raise BadInput("{}={} is not known. {}", key, value, suggest(value, GROUPS[key]))
     return f"{key}={_quote_wide_words(value)}"
+
+
+def _is_config(value: str) -> bool:
+    """Whether `model=` names a file, a folder or a model on the hub."""
+    name = value.strip("'\"")
+    is_there = bool(name) and os.path.lexists(users_path(name))
+    return value not in GROUPS["model"] and ("/" in name or name.endswith(".json") or is_there)
 
 
 def value_of(override: str) -> object:
@@ -207,16 +226,20 @@ def compose(overrides: Sequence[str]) -> TrialSpec:
         if key in keys and split(choice)[0] not in keys and f"{key}=null" not in overrides
     }
     typed = [*implied.values(), *map(for_hydra, overrides)]
-    groups = tuple(one for one in typed if one.partition("=")[0] in GROUPS or one == "~preset")
     try:
+        typed, from_files = _with_model_files(typed)
+        groups = tuple(one for one in typed if one.partition("=")[0] in GROUPS or one == "~preset")
         config = deepcopy(_layered(groups))
+        for key, value in from_files.items():
+            OmegaConf.update(config, key, value, merge=False)
         for one in (one for one in typed if one not in groups):
             if one.startswith("~"):
                 default = reduce(getitem, one[1:].split("."), DEFAULTS.model_dump(mode="json"))
                 OmegaConf.update(config, one[1:], default, merge=False)
             else:
                 OmegaConf.update(config, one.partition("=")[0], value_of(one), merge=True)
-        return _detected(TrialSpec.model_validate(OmegaConf.to_container(config, resolve=True)))
+        spec = TrialSpec.model_validate(OmegaConf.to_container(config, resolve=True))
+        return _detected(_for_pictures(spec, keys))
     except InterpolationKeyError as error:
         raise BadInput(
             "{}: {}. Braces after a dollar name a config key. Write a shell's variable as $NAME.",
@@ -228,6 +251,29 @@ def compose(overrides: Sequence[str]) -> TrialSpec:
         raise BadInput("The overrides cannot be applied: {}", reason) from None
     except ValidationError as error:
         raise BadInput(_explain(error.errors()[0])) from None
+
+
+def _with_model_files(typed: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """The other overrides, and the settings that a model's files lay under them."""
+    last = {key_of_override(one): one for one in typed}
+    models = [one for one in typed if key_of_override(one) in ("model", _CONFIG)]
+    settings = {}
+    if models and models[-1].startswith(_CONFIG):
+        settings = settings_of_config(str(value_of(models[-1])))
+    if (init := last.get("train.init", "~"))[0] != "~" and (folder := value_of(init)):
+        settings |= settings_of_weights(str(folder), with_shape=not models)
+    return [one for one in typed if not one.startswith(_CONFIG)], settings
+
+
+def _for_pictures(spec: TrialSpec, keys: Sequence[str]) -> TrialSpec:
+    """A model that reads pictures gets them, and no stage that is made for text."""
+    if not spec.model.image_size:
+        return spec
+    values: dict[str, Any] = {"data.image_size": spec.model.image_size}
+    values |= {f"{stage}.enabled": False for stage in ("scaling", "pilot", "eval")}
+    is_examined = any(key.startswith("eval") for key in keys)
+    left = {*keys, *["eval.enabled"] * is_examined}
+    return changed(spec, {key: value for key, value in values.items() if key not in left})
 
 
 @cache

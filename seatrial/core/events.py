@@ -112,6 +112,7 @@ class Ready(_Event):
     kernels: str = ""
     tensor_gib: float | None = None
     """The peak of a CPU's tensors, if it was measured. Elsewhere `Finished` has it."""
+    watches_corruption: bool = False
 
 
 class Routing(Record):
@@ -161,6 +162,8 @@ class Validated(_Event):
     step: int
     loss: float
     seconds: float
+    mismatched_loss: float | None = None
+    """With each caption under another's picture."""
 
 
 class Remixed(_Event):
@@ -192,6 +195,16 @@ class Committed(_Event):
     """A checkpoint can be loaded, after `seconds` of writing in the background."""
 
     event: Literal["committed"] = "committed"
+    step: int
+    seconds: float
+    nodes_copy: bool = False
+    """Whether they make its durable copy, and not the launcher."""
+
+
+class Copied(_Event):
+    """The nodes have made a checkpoint's durable copy."""
+
+    event: Literal["copied"] = "copied"
     step: int
     seconds: float
 
@@ -235,6 +248,7 @@ Event = (
     | Joined
     | RolledBack
     | Committed
+    | Copied
     | Peak
     | Ready
     | Step

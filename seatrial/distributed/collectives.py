@@ -64,6 +64,11 @@ def exchanged(rows: Tensor, axis: Axis, sent: Sequence[int], received: Sequence[
     return rows if axis.size == 1 else _Exchange.apply(rows, axis, sent, received)
 
 
+def shared_with_all(x: Tensor, axis: Axis) -> Tensor:
+    """All-gather into a new first dimension, and reduce-scatter in the backward pass."""
+    return x[None] if axis.size == 1 else _Gather.apply(x, axis)
+
+
 def gathered(x: Tensor, axis: Axis) -> list[Tensor]:
     """All-gather. No gradient flows."""
     if axis.size == 1:
@@ -113,6 +118,21 @@ class _AwaitGradientSum(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         ctx.pending.pop().wait()
         return gradient, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: Axis) -> Tensor:
+        ctx.axis = axis
+        everyone = x.new_empty(axis.size, *x.shape)
+        dist.all_gather_into_tensor(everyone.flatten(0, 1), x.contiguous(), group=axis.group)
+        return everyone
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # It moves the same bytes as a reduce-scatter, which older gloo lacks, and adds in fp32.
+        ones = [1] * ctx.axis.size
+        return exchanged(gradient, ctx.axis, ones, ones).sum(0), None
 
 
 class _Exchange(torch.autograd.Function):

@@ -32,6 +32,8 @@ class Layout(Spec):
     """Pipeline stages."""
     sp: Count = 1
     """Sequence-parallel ranks (Ulysses), which split each sequence."""
+    cp: Count = 1
+    """Context-parallel ranks, which split each sequence however few heads there are."""
     ep: Count = 1
     """How many of the data-parallel ranks share out the experts. It adds no ranks."""
     zero: Annotated[CountOrZero, Field(le=3)] | None = None
@@ -67,11 +69,28 @@ class Layout(Spec):
 
     @property
     def ranks(self) -> int:
-        return self.pp * self.dp * self.sp * self.tp
+        return self.pp * self.data_ranks * self.tp
+
+    @property
+    def sequence_ranks(self) -> int:
+        return self.cp * self.sp
+
+    @property
+    def data_ranks(self) -> int:
+        """Those that hold the same dense weights, and add up their gradients."""
+        return self.dp * self.sequence_ranks
+
+    @property
+    def sequence_pieces(self) -> list[int]:
+        """A sequence is cut into equal pieces. These are their places, in the order of ranks."""
+        if self.cp == 1:
+            return [*range(self.sp)]
+        chunks = [chunk for rank in range(self.cp) for chunk in zigzag(rank, self.cp)]
+        return [chunk * self.sp + piece for chunk in chunks for piece in range(self.sp)]
 
     def with_usual_overlap(self, precision: Precision, is_host: bool) -> "Layout":
         """On a host the collectives would take the cores that compute."""
-        has_buckets = self.zero_stage(precision) and self.pp == 1 and self.dp * self.sp > 1
+        has_buckets = self.zero_stage(precision) and self.pp == 1 and self.data_ranks > 1
         helps = self.overlap is None and has_buckets and not is_host
         return self.model_copy(update={"overlap": True}) if helps else self
 
@@ -87,23 +106,27 @@ class Layout(Spec):
 
     def recomputed_flops(self, shape: Shape, seq_len: int) -> int:
         """A token's FLOPs beyond the model's. A forward pass is a third of a training pass."""
-        again = {
-            "none": 0,
-            "selective": shape.attention_flops(seq_len),
-            "full": shape.block_flops(seq_len),
-        }
-        return sum(again[self.recompute_of(layer)] for layer in range(shape.layers)) // 3
+        if self.recompute == "selective":
+            return shape.all_attention_flops(seq_len) // 3
+        layers = (n for n in range(shape.layers) if self.recompute_of(n) == "full")
+        pictures = shape.vision_blocks_flops // seq_len * (self.recompute == "full")
+        return (sum(shape.block_flops(seq_len, layer) for layer in layers) + pictures) // 3
+
+    def recomputed_attention_flops(self, shape: Shape, seq_len: int) -> int:
+        """Of those, attention's own."""
+        layers = (n for n in range(shape.layers) if self.recompute_of(n) != "none")
+        return sum(shape.attention_flops(seq_len, shape.window_of(n)) for n in layers) // 3
 
     def stages(self, shape: Shape, seq_len: int) -> list[range]:
         """Each stage's layers, so that the slowest has as few FLOPs as can be.
 
         The last stage also has the output head, which can outweigh several layers. Odd layers
         go to the later stages, since the earlier ones hold more activations. Each has a layer,
-        because ZeRO needs the same groups of weights on every stage.
+        and one with experts if the model has any: ZeRO needs the same groups of weights on each.
         """
         if self.pp == 1:
             return [range(shape.layers)]
-        head = 6 * shape.hidden * shape.vocab / shape.block_flops(seq_len)
+        head = 6 * shape.hidden * shape.vocab * shape.layers / shape.blocks_flops(seq_len)
 
         def counts(last: int) -> list[int]:
             even, odd = divmod(shape.layers - last, self.pp - 1)
@@ -111,6 +134,10 @@ class Layout(Spec):
 
         options = map(counts, range(1, shape.layers - self.pp + 2))
         best = min(options, key=lambda option: max(option[-2], option[-1] + head))
+        leading = next(n for n in range(shape.layers) if shape.has_experts(n) or not shape.experts)
+        while best[0] <= leading and (fullest := max(best[1:])) > 1:
+            best[0] += 1
+            best[best.index(fullest, 1)] -= 1
         return [range(*bounds) for bounds in pairwise([0, *accumulate(best)])]
 
     @property
@@ -128,6 +155,11 @@ class Layout(Spec):
         )
         changed |= {"recompute": self.typed_recompute} if "recompute" in changed else {}
         return " ".join(f"{key}={value}" for key, value in changed.items()) or "one rank"
+
+
+def zigzag(rank: int, ranks: int) -> tuple[int, int]:
+    """A context rank's two chunks: an early and a late one, so that all see equally many keys."""
+    return rank, 2 * ranks - 1 - rank
 
 
 def _expanded(entry: Any) -> Iterable[Any]:
@@ -161,6 +193,15 @@ def check_layout(layout: Layout, shape: Shape, seq_len: int, precision: Precisio
     _check_divides(
         "sp", layout.sp, {heads: shape.heads // layout.tp, tr("tokens of a sequence"): seq_len}
     )
+    if seq_len % (pieces := len(layout.sequence_pieces)):
+        raise BadInput(
+            "parallel.cp={} cuts a sequence into {} equal pieces. Set train.seq_len={}.",
+            layout.cp,
+            pieces,
+            _multiple(seq_len, pieces),
+        )
+    if shape.patches:
+        _check_pictures(layout, shape, seq_len)
     if layout.pp > shape.layers:
         raise BadInput(
             ngettext(
@@ -172,6 +213,15 @@ def check_layout(layout: Layout, shape: Shape, seq_len: int, precision: Precisio
                 shape.layers,
             )
         )
+    may_lack = layout.ep > 1 and layout.pp > 1 and shape.dense_layers
+    for stage in layout.stages(shape, seq_len) if may_lack else ():
+        if not any(map(shape.has_experts, stage)):
+            raise BadInput(
+                "parallel.pp={} leaves a stage with no experts, which parallel.ep={} needs on "
+                "each. Lower parallel.pp.",
+                layout.pp,
+                layout.ep,
+            )
     if not isinstance(layout.recompute, str) and max(layout.recompute, default=0) >= shape.layers:
         raise BadInput(
             "parallel.recompute names layer {}, and the model's layers are 0 to {}. Leave it out.",
@@ -234,6 +284,24 @@ def micro_batch_for(layout: Layout, global_batch: int, micro_batch: int | None) 
         problem,
         _nearest(micro_batch, sizes),
     )
+
+
+def _check_pictures(layout: Layout, shape: Shape, seq_len: int) -> None:
+    for key in ("tp", "pp", "sp", "cp"):
+        if getattr(layout, key) > 1:
+            raise BadInput(
+                "A model that reads pictures trains under data parallelism and ZeRO. Set "
+                "parallel.{}=1.",
+                key,
+            )
+    if seq_len <= shape.patches:
+        raise BadInput(
+            "A picture takes {} tokens, which leaves its caption none of train.seq_len={}. Set "
+            "train.seq_len={}.",
+            shape.patches,
+            seq_len,
+            shape.patches + 64,
+        )
 
 
 def _check_zero(layout: Layout, shape: Shape, precision: Precision) -> None:

@@ -1,4 +1,4 @@
-"""The device mesh: pipeline × data × sequence × tensor, with tensor ranks side by side."""
+"""The device mesh: pipeline × data × context × sequence × tensor. Tensor ranks are neighbours."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,10 +6,8 @@ from functools import cache
 from itertools import accumulate
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from seatrial.core.shape import Shape
@@ -37,6 +35,9 @@ class Split:
     stage: Axis = Axis()
     tensor: Axis = Axis()
     sequence: Axis = Axis()
+    """All the ranks that share a sequence: context × Ulysses."""
+    context: Axis = Axis()
+    ulysses: Axis = Axis()
     expert: Axis = Axis()
 
     @property
@@ -47,13 +48,23 @@ class Split:
     def is_last(self) -> bool:
         return self.stage.index == self.stage.size - 1
 
+    @property
+    def own_pieces(self) -> list[int]:
+        """The places of this rank's among the equal pieces of a sequence."""
+        places = self.layout.sequence_pieces
+        return [places[n] for n in self.sequence.share(len(places))]
+
+    def spans(self, length: int) -> list[range]:
+        """This rank's tokens of a sequence."""
+        each = length // len(self.layout.sequence_pieces)
+        return [range(place * each, (place + 1) * each) for place in self.own_pieces]
+
 
 @dataclass(frozen=True)
 class Shard:
     """A tensor rank's slices of one dimension of a weight."""
 
     dim: int
-    whole: int
     slices: tuple[range, ...]
 
     @classmethod
@@ -62,25 +73,11 @@ class Shard:
         starts = accumulate(sections, initial=0)
         shares = zip(starts, map(axis.share, sections), strict=False)
         slices = tuple(range(start + share.start, start + share.stop) for start, share in shares)
-        return cls(dim, sum(sections), slices)
+        return cls(dim, slices)
 
     @property
     def size(self) -> int:
         return sum(map(len, self.slices))
-
-    def whole_size(self, own: Sequence[int]) -> list[int]:
-        return [self.whole if dim == self.dim else size for dim, size in enumerate(own)]
-
-    def take(self, whole: Tensor) -> Tensor:
-        return torch.cat([whole.narrow(self.dim, s.start, len(s)) for s in self.slices], self.dim)
-
-    def spread(self, own: Tensor) -> Tensor:
-        """The whole weight, with zeros for the other ranks' slices."""
-        whole = own.new_zeros(self.whole_size(own.shape))
-        pieces = own.split([len(s) for s in self.slices], self.dim)
-        for place, piece in zip(self.slices, pieces, strict=True):
-            whole.narrow(self.dim, place.start, len(place)).copy_(piece)
-        return whole
 
 
 @dataclass(frozen=True)
@@ -108,21 +105,23 @@ def mesh_of(layout: Layout, shape: Shape, seq_len: int) -> Mesh:
         layers=layout.stages(shape, seq_len)[stage.index],
         stage=stage,
         expert=_axis(grid, 2),
-        sequence=_axis(grid, 3),
-        tensor=_axis(grid, 4),
+        sequence=_axis(grid, 3, 4),
+        context=_axis(grid, 3),
+        ulysses=_axis(grid, 4),
+        tensor=_axis(grid, 5),
     )
     ends = _axis(grid[sorted({0, layout.pp - 1})], 0)
-    return Mesh(split, _axis(grid, 1, 2), _axis(grid, 1, 2, 3), _axis(grid, 1, 3), ends)
+    return Mesh(split, _axis(grid, 1, 2), _axis(grid, 1, 2, 3, 4), _axis(grid, 1, 3, 4), ends)
 
 
 @cache
 def replica_groups(layout: Layout) -> tuple[list[list[int]], list[list[int]]]:
     """The ranks that hold the same dense weights, and those that hold the same experts."""
-    return _rows(_grid(layout), (1, 2, 3)), _rows(_grid(layout), (1, 3))
+    return _rows(_grid(layout), (1, 2, 3, 4)), _rows(_grid(layout), (1, 3, 4))
 
 
 def _grid(layout: Layout) -> NDArray[np.int_]:
-    sizes = (layout.pp, layout.dp // layout.ep, layout.ep, layout.sp, layout.tp)
+    sizes = (layout.pp, layout.dp // layout.ep, layout.ep, layout.cp, layout.sp, layout.tp)
     return np.arange(layout.ranks).reshape(sizes)
 
 

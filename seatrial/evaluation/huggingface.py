@@ -1,6 +1,7 @@
 """Any Hugging Face causal model, for an exam. None of the code that comes with it is run."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from seatrial.core.messages import ngettext, tr
 from seatrial.evaluation.language_model import LanguageModel, Pack, Row
 from seatrial.evaluation.prompts import encode, written_out
-from seatrial.model.attention import Keys
+from seatrial.model.attending import Keys
+from seatrial.model.config import read_config
 
 _CONTEXT_IF_UNSTATED = 2048
 
 
 def load_huggingface(folder: Path, device: torch.device, dtype: torch.dtype) -> LanguageModel:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     model, loading = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
@@ -33,13 +34,21 @@ def load_huggingface(folder: Path, device: torch.device, dtype: torch.dtype) -> 
                 missing[0],
             )
         )
+    model.to(device).eval()
+    config = model.config.get_text_config()
+    context = getattr(config, "max_position_embeddings", None) or _CONTEXT_IF_UNSTATED
+    read = _read_packed if _can_pack(model, device, context) else _read_one_by_one
+    return with_its_tokenizer(folder, partial(read, model), context, device)
+
+
+def with_its_tokenizer(
+    folder: Path, read: Callable[[Row], tuple[Tensor, Keys]], context: int, device: torch.device
+) -> LanguageModel:
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not (plain := tokenizer.encode("答案A", add_special_tokens=False)):
         raise ValueError(tr("it has no tokenizer files"))
-    model.to(device).eval()
-    config, first = model.config.get_text_config(), tokenizer.encode("答案A")[0]
-    context = getattr(config, "max_position_embeddings", None) or _CONTEXT_IF_UNSTATED
-    ends = getattr(model.generation_config, "eos_token_id", None)
-    can_pack = _can_pack(model, device, context)
+    first, generation = tokenizer.encode("答案A")[0], folder / "generation_config.json"
+    ends = read_config(generation if generation.exists() else folder).get("eos_token_id")
     return LanguageModel(
         context=context,
         device=device,
@@ -47,7 +56,7 @@ def load_huggingface(folder: Path, device: torch.device, dtype: torch.dtype) -> 
         decode=partial(tokenizer.decode, skip_special_tokens=True),
         opening=[first] if first == tokenizer.bos_token_id != plain[0] else [],
         ends=frozenset([tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]),
-        read=partial(_read_packed if can_pack else _read_one_by_one, model),
+        read=read,
         chat=partial(written_out, tokenizer, tr("Set eval.chat=false."))
         if tokenizer.chat_template
         else None,

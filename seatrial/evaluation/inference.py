@@ -11,7 +11,7 @@ from torch import Tensor
 
 from seatrial.core.errors import BadInput
 from seatrial.evaluation.language_model import LanguageModel, Pack, Row, Tokens
-from seatrial.model.attention import Keys
+from seatrial.model.attending import Keys
 
 _MOST_AT_ONCE = 16
 # Rows are longer than in scoring, since each new token then serves more prompts.

@@ -134,6 +134,7 @@ class ScoreJob(Spec):
     task: Task | None = None
     prompting: Prompting
     precision: Dtype = "fp32"
+    shard: bool | None = None
     batch_tokens: Count
     answers: Path
     """The folder of the parts' files."""

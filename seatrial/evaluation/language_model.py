@@ -1,8 +1,8 @@
 """A language model as an exam uses it, on rows that pack texts as a tree of shared prefixes."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
 
@@ -12,17 +12,23 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from seatrial.backends.kernels.plain import DTYPES
-from seatrial.checkpoint.checkpointer import open_shares
-from seatrial.checkpoint.manifest import steps_among, verified
+from seatrial.checkpoint.finding import in_shared_folder
+from seatrial.checkpoint.manifest import steps_among
 from seatrial.core.errors import BadInput, first_line
 from seatrial.core.installed import require
 from seatrial.core.messages import tr
+from seatrial.core.shape import Shape
+from seatrial.distributed.pieces import Piece
+from seatrial.distributed.rank import Rank
 from seatrial.evaluation.job import CheckpointOrigin, ScoreJob
 from seatrial.evaluation.prompts import Message
-from seatrial.model.attention import Keys, Visibility
+from seatrial.model.attending import Keys, Visibility
 from seatrial.model.config import shape_in
 from seatrial.model.decoder import Decoder
-from seatrial.model.huggingface import is_our_model, read_model
+from seatrial.model.families import config_of
+from seatrial.model.huggingface import is_our_model
+from seatrial.model.parameters import bias_names, tensor_sizes
+from seatrial.model.serving import Source, files_source, is_worth_sharding, loaded
 
 Tokens = tuple[int, ...]
 
@@ -110,22 +116,32 @@ class LanguageModel:
     """The logits of the row's reads, and the past with the row added."""
     chat: Callable[[list[Message]], str] | None = None
     """Writes a conversation out, up to the start of the reply."""
+    sharded: Decoder | None = None
+    """The decoder, if each rank holds a share of it."""
 
 
-def load_language_model(job: ScoreJob, device: torch.device) -> LanguageModel:
-    folder, dtype = job.model, DTYPES[job.precision]
+def load_language_model(job: ScoreJob, rank: Rank) -> LanguageModel:
+    """Every rank must call it."""
+    folder, dtype, device = job.model, DTYPES[job.precision], rank.device
     try:
-        if origin := job.origin:
-            model = _from_checkpoint(folder, origin)
-            return _ours(model.to(device, dtype), origin.context, origin.tokenizer, device)
-        # Only transformers' tokenizers read a chat template, and it has no class for PanGu-α.
-        if is_our_model(folder) and (not job.prompting.chat or shape_in(folder)[0].is_pangu):
-            model, context = read_model(folder)
-            return _ours(model.to(device, dtype), context, folder, device)
-        require(f"eval.model={folder}", "transformers")
-        from seatrial.evaluation.huggingface import load_huggingface
-
-        return load_huggingface(folder, device, dtype)
+        origin = job.origin
+        shape, context = (origin.shape, origin.context) if origin else _known_shape(folder)
+        is_sharded = shape is not None and is_worth_sharding(shape, dtype, rank, job.shard)
+        # Only transformers' tokenizers read a chat template, and it has no class for some shapes.
+        is_plain = not job.prompting.chat or (shape and not config_of(shape, context))
+        has_our_tokenizer = origin or (shape and is_our_model(folder) and is_plain)
+        if not has_our_tokenizer:
+            require(f"eval.model={folder}", "transformers")
+            from seatrial.evaluation import huggingface
+        if not (shape and (has_our_tokenizer or is_sharded)):
+            return huggingface.load_huggingface(folder, device, dtype)
+        source = _checkpoint(folder, origin, rank) if origin else files_source(folder, shape)
+        model = loaded(shape, source, device, dtype, rank if is_sharded else None)
+        if has_our_tokenizer:
+            lm = _ours(model, context, origin.tokenizer if origin else folder, device)
+        else:
+            lm = huggingface.with_its_tokenizer(folder, reader_of(model), context, device)
+        return replace(lm, sharded=model if is_sharded else None)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         reason = first_line(error)
         raise BadInput(
@@ -133,11 +149,31 @@ def load_language_model(job: ScoreJob, device: torch.device) -> LanguageModel:
         ) from error
 
 
-def _from_checkpoint(folder: Path, origin: CheckpointOrigin) -> Decoder:
-    if not (manifest := verified(folder, steps_among([folder.name])[0])):
+def _known_shape(folder: Path) -> tuple[Shape | None, int]:
+    """None for a model that only transformers can run."""
+    try:
+        return shape_in(folder)
+    except BadInput:
+        if is_our_model(folder):
+            raise
+        return None, 0
+
+
+def _checkpoint(folder: Path, origin: CheckpointOrigin, rank: Rank) -> Source:
+    if not (found := in_shared_folder(folder, steps_among([folder.name])[0], rank)):
         raise ValueError(tr("the checkpoint is damaged"))
-    with open_shares(folder / name for name in manifest.sha256) as (_, read):
-        return Decoder.loaded(origin.shape, lambda name, _: read(f"weight/{name}"))
+    biases, table = bias_names(origin.shape), found.manifest.counters.router_bias or []
+
+    def source(wanted: Sequence[Piece]) -> Iterator[tuple[Piece, Tensor]]:
+        asked = {
+            one._replace(name=f"weight/{one.name}"): one for one in wanted if one.name not in biases
+        }
+        names = [f"weight/{name}" for name in tensor_sizes(origin.shape)]
+        yield from ((asked[piece], tensor) for piece, tensor in found.read([*asked], names))
+        for piece in (one for one in wanted if one.name in biases):
+            yield piece, torch.tensor(table[biases[piece.name]])[:, None]
+
+    return source
 
 
 def reader_of(model: Decoder) -> Callable[[Row], tuple[Tensor, Keys]]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from pathlib import Path
+from typing import TypeVar
 
 from seatrial.core.errors import BadInput
 from seatrial.core.events import Finished, Scored
@@ -36,6 +38,9 @@ from seatrial.evaluation.job import (
 )
 from seatrial.evaluation.language_model import LanguageModel, load_language_model
 from seatrial.evaluation.prompts import unfenced
+from seatrial.model.serving import in_step
+
+_Part = TypeVar("_Part")
 
 # What follows the reasoning: the words that conclude, and the letter.
 _CONCLUSION_TOKENS = 24
@@ -48,22 +53,32 @@ def score(job: ScoreJob, rank: Rank) -> None:
     rank.emit(Finished(job=job.name, status="ok"))
 
 
+def what_is_left(
+    parts: Sequence[_Part], file_of: Callable[[_Part], Path], rank: Rank
+) -> list[_Part]:
+    """As rank 0 sees it, since each host has its own view of a shared folder."""
+    lacking = rank.total([rank.index == 0 and not file_of(part).exists() for part in parts])
+    return [part for part, lacks in zip(parts, lacking, strict=True) if lacks]
+
+
 def score_parts(job: ScoreJob, rank: Rank, may_give_nan: bool = False) -> None:
     """Returns once every rank's parts are done. One that may give NaN, and does, is left empty."""
-    parts = sorted((p for p in job.parts if not p.file.exists()), key=lambda p: -len(p.places))
-    rank.barrier()  # all agree on what is left
+    parts = sorted(what_is_left(job.parts, lambda p: p.file, rank), key=lambda p: -len(p.places))
     total, mine = job.size, parts[rank.index :: rank.world]
     left, own = (sum(len(part.places) for part in some) for some in (parts, mine))
-    if mine:
-        answer = _answerer(job, rank)
-        rank.emit(Scored(job=job.name, done=total - left, total=total))
-    for done, part in zip(accumulate(len(part.places) for part in mine), mine, strict=True):
-        answers: Sequence[Record] = []
-        with suppress(*[GivesNaN] * may_give_nan):
-            answers = answer(part)
-        write_records(part.file, answers)
-        # The other ranks are taken to keep pace.
-        rank.emit(Scored(job=job.name, done=total - left + left * done // own, total=total))
+    if not parts:
+        return
+    lm = load_language_model(job, rank)
+    answer = _answerer(job, lm, rank)
+    rank.emit(Scored(job=job.name, done=total - left, total=total))
+    with in_step(lm.sharded, rank):
+        for done, part in zip(accumulate(len(part.places) for part in mine), mine, strict=True):
+            answers: Sequence[Record] = []
+            with suppress(*[GivesNaN] * may_give_nan):
+                answers = answer(part)
+            write_records(part.file, answers)
+            # The other ranks are taken to keep pace.
+            rank.emit(Scored(job=job.name, done=total - left + left * done // own, total=total))
     # Not in a collective, which would time out behind a rank with more to do.
     for part in parts:
         while not part.file.exists():
@@ -71,8 +86,8 @@ def score_parts(job: ScoreJob, rank: Rank, may_give_nan: bool = False) -> None:
         rank.heartbeat.progress()
 
 
-def _answerer(job: ScoreJob, rank: Rank) -> Callable[[Part], Sequence[Record]]:
-    lm, on_pass = load_language_model(job, rank.device), rank.heartbeat.progress
+def _answerer(job: ScoreJob, lm: LanguageModel, rank: Rank) -> Callable[[Part], Sequence[Record]]:
+    on_pass = rank.heartbeat.progress
     scorer = QuestionScorer(job, lm, on_pass)
 
     def answer(part: Part) -> Sequence[Record]:

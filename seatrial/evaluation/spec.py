@@ -1,20 +1,14 @@
 """The exam's settings."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
 from seatrial.core.messages import tr
-from seatrial.core.spec import Count, CountOrZero, Dtype, OneOrMany, Spec, UserPath, users_path
+from seatrial.core.spec import Count, CountOrZero, Dtype, OneOrMany, Spec, UserPath
 from seatrial.evaluation.job import Prompting
-from seatrial.files.locations import is_hub_name
-
-
-def _path_or_name(given: object) -> object:
-    is_path = isinstance(given, Path) or (isinstance(given, str) and not is_hub_name(given))
-    return str(users_path(str(given))) if is_path else given
+from seatrial.files.locations import path_or_name
 
 
 class EvalSpec(Spec):
@@ -22,7 +16,7 @@ class EvalSpec(Spec):
     """Whether `run` ends with the exam."""
     name: Literal["demo", "ceval", "cmmlu", "mmlu", "task"] = "ceval"
     """The exam, which sets the prompts' wording. Set it as `eval=NAME`."""
-    path: Annotated[str | None, BeforeValidator(_path_or_name)] = None
+    path: Annotated[str | None, BeforeValidator(path_or_name)] = None
     """A folder, a zip, one table, or a data set's `owner/name`. Alone, it selects `eval=ceval`."""
     template: str | None = None
     """A task's YAML file, or a shipped one's name. Setting it selects `eval=task`."""
@@ -62,6 +56,8 @@ class EvalSpec(Spec):
     """Steps between exams during the full run. With 0 there are none."""
     ranks: Count | None = None
     """How many share out the questions. Unset: the layout's."""
+    shard: bool | None = None
+    """Whether each rank holds only its share of the weights. Unset: if they are over 128 MiB."""
     precision: Dtype = "fp32"
     """Of the model. In half precision, a near tie can fall either way with the batching."""
     batch_tokens: Count = 512

@@ -19,6 +19,12 @@ def is_hub_name(given: str) -> bool:
     return bool(_HUB_NAME.fullmatch(given)) and not users_path(given).parent.exists()
 
 
+def path_or_name(given: object) -> object:
+    """For a spec's value: a path is made absolute."""
+    is_path = isinstance(given, Path) or (isinstance(given, str) and not is_hub_name(given))
+    return str(users_path(str(given))) if is_path else given
+
+
 def locate(given: str, key: str, files: list[str], kind: str = "model") -> Path:
     """`files` are patterns of what to download. Only `owner/name` is ever sent to the hub."""
     path = users_path(given)

@@ -13,6 +13,7 @@ FaultKind = Literal[
     "slow",
     "nan",
     "bitflip",
+    "miscompute",
     "corrupt_checkpoint",
     "kill_during_save",
     "disk_full",
@@ -26,6 +27,7 @@ DETECTED_AS: dict[FaultKind, str] = {
     "slow": "straggler",
     "nan": "nan",
     "bitflip": "silent_corruption",
+    "miscompute": "silent_corruption",
     "corrupt_checkpoint": "damaged_checkpoint",
     "kill_during_save": "dead_rank",
     "disk_full": "failed_checkpoint",
@@ -49,7 +51,9 @@ class FaultSpec(Spec):
     max_rollbacks: CountOrZero = 3
     """With more than this many in a hundred steps, the run has diverged."""
     check_every: CountOrZero = 1
-    """Steps between comparisons of the replicas' weights. With 0 they are never compared."""
+    """Steps between checks of the weights for corruption. With 0 nothing is checked."""
+    check_share: Annotated[Positive, Field(le=100)] = 0.005
+    """About this share of the time goes to testing arithmetic and the optimizer's state."""
     straggler_ratio: Annotated[Positive, Field(gt=1)] = 1.35
     """A rank that keeps computing this much longer than its peers is named."""
 

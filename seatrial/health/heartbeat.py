@@ -14,7 +14,7 @@ import torch.distributed as dist
 from seatrial.health.watchdog import BEAT_SECONDS, Beat
 
 BACKGROUND_THREAD = "checkpoint"
-"""Its collectives hold up no step, unless one waits for it."""
+"""The collectives of a thread whose name begins so hold up no step, unless one waits for it."""
 _STEPS_REMEMBERED = 20
 _COLLECTIVES = (
     *("all_reduce", "all_gather", "all_gather_into_tensor", "all_to_all_single", "barrier"),
@@ -28,7 +28,8 @@ class Heartbeat:
         self._steps: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
         self._steps_taken = 0
         self._waiting = self._is_unhurried = False
-        self._awaits_background = self._background_waiting = False
+        self._awaited: str | None = None
+        self._waiting_threads: list[str] = []
         self._host_waits = 0.0
         self._device_waits: list[tuple[torch.Event, torch.Event]] = []
         self._send: Callable[[Beat], None] | None = None
@@ -62,14 +63,18 @@ class Heartbeat:
             self._is_unhurried = False
 
     @contextmanager
-    def awaiting_background(self) -> Iterator[None]:
-        """Counts the checkpoint thread's progress and waits as the rank's own."""
+    def awaiting_background(self, thread: str = BACKGROUND_THREAD) -> Iterator[None]:
+        """Counts that pool's progress and waits as the rank's own."""
         self.progress()
-        self._awaits_background = True
+        self._awaited = f"{thread}_0"
         try:
             yield
         finally:
-            self._awaits_background = False
+            self._awaited = None
+
+    def background_progress(self) -> None:
+        if self._awaited == threading.current_thread().name:
+            self.progress()
 
     def take_waited_seconds(self) -> float:
         """Time in collectives since the last call. It waits for a device's last one."""
@@ -117,13 +122,12 @@ class Heartbeat:
 
     @contextmanager
     def _waiting_in_background(self) -> Iterator[None]:
-        if self._awaits_background:
-            self.progress()
-        was_waiting, self._background_waiting = self._background_waiting, True
+        self.background_progress()
+        self._waiting_threads.append(name := threading.current_thread().name)
         try:
             yield
         finally:
-            self._background_waiting = was_waiting
+            self._waiting_threads.remove(name)
 
     def _keep_beating(self) -> None:
         while True:
@@ -135,7 +139,7 @@ class Heartbeat:
             return
         with self._sending, suppress(OSError, RuntimeError):  # a device in trouble may raise
             is_queued = any(a.query() and not b.query() for a, b in self._device_waits.copy())
-            is_held_up = self._awaits_background and self._background_waiting
+            is_held_up = self._awaited in self._waiting_threads
             beat = Beat(
                 waiting=self._waiting or is_queued or is_held_up,
                 idle_seconds=time.monotonic() - self._progress_at,  # after `waiting`, so not older

@@ -1,11 +1,14 @@
 """The fault injector. It touches only this rank's own process and the job's own files."""
 
 import os
+import random
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,21 +22,27 @@ _SLOW_STEPS = 30
 _AT_A_SAVE = ("kill_during_save", "disk_full")
 
 
+@dataclass(frozen=True)
+class Targets:
+    """What faults can strike on this rank."""
+
+    model: nn.Module
+    state: Callable[[], Sequence[torch.Tensor]]
+    before_update: list[Callable[[], None]]
+    after_update: list[Callable[[], None]]
+    newest_checkpoint: Callable[[], Path | None]
+
+
 class FaultInjector:
-    """Each kind of fault that strikes before a step is the method of its name."""
+    """Each kind of fault that is set off before a step is the method of its name."""
 
     def __init__(
-        self,
-        faults: Iterable[Fault],
-        rank: int,
-        model: nn.Module,
-        dense_weights: Sequence[torch.Tensor],
-        newest_checkpoint: Callable[[], Path | None],
-        is_pure_pipeline: bool,
+        self, faults: Iterable[Fault], rank: int, targets: Targets, is_pure_pipeline: bool
     ) -> None:
         self._faults = [fault for fault in faults if not fault.receipt.exists()]
-        self._rank, self._model, self._weights = rank, model, dense_weights
-        self._newest_checkpoint, self._is_pure_pipeline = newest_checkpoint, is_pure_pipeline
+        self._rank, self._targets, self._model = rank, targets, targets.model
+        self._newest_checkpoint = targets.newest_checkpoint
+        self._is_pure_pipeline = is_pure_pipeline
         self._step = self._steps_seen = self._slow_until = 0
         self._slowdown = 1.0
 
@@ -108,11 +117,33 @@ class FaultInjector:
         hook = self._model.register_forward_hook(poison)
 
     def _bitflip(self, fault: Fault) -> None:
+        """Before the passes, between them, in the backward one, or on either side of the update."""
+        draw, targets, pending = random.Random(fault.variant), self._targets, [fault]
+
+        def flip(*_: object) -> None:
+            if pending:
+                self._record(pending.pop())
+                words = draw.choice(targets.state()).data.view(-1).view(torch.int16)
+                words[draw.randrange(len(words))] ^= 1 << draw.randrange(15)
+
+        def in_backward_pass(_module: object, _inputs: object, output: torch.Tensor) -> None:
+            if pending:
+                output.register_hook(flip)
+
+        [
+            flip,
+            lambda: self._model.register_forward_hook(flip),
+            lambda: self._model.register_forward_hook(in_backward_pass),
+            lambda: targets.before_update.insert(0, flip),
+            lambda: targets.after_update.append(flip),
+        ][fault.variant % 5]()  # type: ignore[operator]
+
+    def _miscompute(self, fault: Fault) -> None:
+        """From now on its matmuls are off by about the last bit of bf16."""
         self._record(fault)
-        words = (
-            self._weights[fault.variant % len(self._weights)].detach().view(-1).view(torch.int16)
-        )
-        words[fault.variant % len(words)] ^= 1 << fault.variant % 15
+        kernels: Any = self._model.kernels
+        linear = kernels.linear
+        kernels.linear = lambda *factors: linear(*factors) * (1 + 2**-7)
 
     def _corrupt_checkpoint(self, fault: Fault) -> None:
         """Flips a byte of the newest checkpoint, then kills the rank so that it is read."""

@@ -30,6 +30,7 @@ from seatrial.health.watchdog import Ending, Watchdog, first_cause
 from seatrial.launch.job_file import Job, JobFile
 from seatrial.launch.nodes import Nodes
 from seatrial.launch.spec import Cluster
+from seatrial.training.job import TrainJob
 
 Listener = Callable[[Event], None]
 
@@ -107,7 +108,7 @@ class Attempt:
         timeout = cluster.launcher.timeout_seconds or longest
         work = work.model_copy(update={"addresses": nodes.addresses(), "timeout_seconds": timeout})
         shown = {n: redact(f"{n}={value}").partition("=")[2] for n, value in work.variables.items()}
-        stored = work.model_copy(update={"variables": shown})
+        stored = work.model_copy(update={"variables": shown, "jobs": [*map(_stored, work.jobs)]})
         write_atomically(work.path, stored.model_dump_json(indent=1))
         self._lines = {rank: [] for rank in range(0, len(work.places), work.lane_size)}
         watchdog = Watchdog(len(work.places), patience, nodes.listen(0))
@@ -220,3 +221,11 @@ class Attempt:
 def _loss_of(node: int, work: JobFile, nodes: Nodes) -> Interrupted:
     rank = next((rank for rank, place in enumerate(work.places) if place.node == node), None)
     return Interrupted(cause="lost_node", rank=rank, message=nodes.describe_exit(node))
+
+
+def _stored(job: Job) -> Job:
+    """Without the durable tier's URL, which may hold a password."""
+    if not (isinstance(job, TrainJob) and job.checkpointing):
+        return job
+    local_only = job.checkpointing.model_copy(update={"durable": None})
+    return job.model_copy(update={"checkpointing": local_only})

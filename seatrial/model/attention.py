@@ -1,7 +1,4 @@
-"""Causal grouped-query attention, over a tensor rank's heads and a sequence rank's tokens."""
-
-import math
-from dataclasses import dataclass, field
+"""The attention layers, over a tensor rank's heads: grouped-query, latent, and PanGu-α's."""
 
 import torch
 import torch.nn.functional as F
@@ -9,77 +6,54 @@ from torch import Tensor, nn
 
 from seatrial.backends.kernels.plain import Kernels
 from seatrial.core.shape import Shape
-from seatrial.distributed.collectives import regrouped, with_summed_gradient
-from seatrial.distributed.mesh import Axis, Split
-from seatrial.model.layers import ColumnLinear, PositionTable, RowLinear, recomputed
+from seatrial.distributed.collectives import with_summed_gradient
+from seatrial.distributed.mesh import Split
+from seatrial.model.attending import Positions, attend
+from seatrial.model.layers import (
+    ColumnLinear,
+    PositionTable,
+    ReplicatedLinear,
+    RmsNorm,
+    RowLinear,
+    recomputed,
+)
 
-Keys = list[tuple[Tensor, Tensor]]
-"""Each layer's keys and values: batch, heads, tokens, head size."""
-
-
-@dataclass
-class Visibility:
-    index: Tensor
-    """Each token's place in its own text."""
-    mask: Tensor | None
-    """Which of the past's and the row's tokens each sees. None: those before it."""
-    past: Keys
-    present: Keys = field(default_factory=list)
-    """The past with the row's added, filled in as the layers run."""
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        if self.past:
-            old_k, old_v = self.past[len(self.present)]
-            k, v = torch.cat([old_k, k], dim=2), torch.cat([old_v, v], dim=2)
-        self.present.append((k, v))
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, self.mask, is_causal=self.mask is None, enable_gqa=True
-        )
-        return mixed.transpose(1, 2).flatten(2)
+_LATENT_EPS = 1e-6  # DeepSeek's, whatever its config says
 
 
-@dataclass(frozen=True)
-class Positions:
-    """Where this rank's tokens stand in their sequences, and RoPE's rotation for each."""
-
-    index: Tensor
-    cos: Tensor
-    sin: Tensor
-    visibility: Visibility | None = None
-
-    @classmethod
-    def of(
-        cls, x: Tensor, shape: Shape, sequence: Axis, visibility: Visibility | None = None
-    ) -> "Positions":
-        # Not buffers: DeepSpeed would cast them to half precision, which blurs late positions.
-        length = x.shape[1]
-        index = torch.arange(length, device=x.device) + sequence.index * length
-        index = visibility.index if visibility else index
-        exponents = torch.arange(0, shape.head_size, 2, device=x.device).float() / shape.head_size
-        speeds = 1.0 / shape.rope_base**exponents
-        if scaling := shape.rope_scaling:
-            low, high = scaling.ramp or (math.inf, math.inf)
-            kept = ((speeds / math.tau - low) / (high - low)).nan_to_num().clamp(0, 1)
-            speeds = torch.lerp(speeds / scaling.factor, speeds, kept)
-        angles = torch.outer(index.float(), speeds)[:, None]
-        return cls(index, angles.cos().to(x.dtype), angles.sin().to(x.dtype), visibility)
-
-
-class Attention(nn.Module):
-    def __init__(self, shape: Shape, split: Split, kernels: Kernels, selective: bool) -> None:
+class _Attending(nn.Module):
+    def __init__(self, shape: Shape, split: Split, layer: int, kernels: Kernels) -> None:
         super().__init__()
-        self.shape, self.sequence, self.selective = shape, split.sequence, selective
-        self.kernels = kernels
-        self.heads = [shape.heads // split.tensor.size, shape.kv_heads // split.tensor.size]
+        self.shape, self.split, self.kernels = shape, split, kernels
+        self.window = shape.window_of(layer)
+        self.selective = split.layout.recompute_of(layer) == "selective"
+
+    def _output_layer(self) -> RowLinear:
+        shape, tensor = self.shape, self.split.tensor
+        bias = shape.has_bias("out")
+        return RowLinear(shape.value_width, shape.hidden, tensor, self.kernels, bias)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Positions) -> Tensor:
+        return attend(q, k, v, positions, self.window, self.split, self.kernels)
+
+
+class Attention(_Attending):
+    def __init__(self, shape: Shape, split: Split, layer: int, kernels: Kernels) -> None:
+        super().__init__(shape, split, layer, kernels)
+        tensor = split.tensor
+        self.heads = [shape.heads // tensor.size, shape.kv_heads // tensor.size]
         sections = [shape.query_width, shape.kv_width, shape.kv_width]
-        self.qkv = ColumnLinear(
-            shape.hidden, sections, split.tensor, kernels, shape.is_pangu or shape.qkv_bias
-        )
-        self.out = RowLinear(shape.query_width, shape.hidden, split.tensor, kernels, shape.is_pangu)
+        self.qkv = ColumnLinear(shape.hidden, sections, tensor, kernels, shape.has_bias("qkv"))
+        if shape.qk_norm:
+            self.q_norm = RmsNorm(shape.head_size, shape.norm_eps, kernels, tensor)
+            self.k_norm = RmsNorm(shape.head_size, shape.norm_eps, kernels, tensor)
+        self.out = self._output_layer()
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
         qkv = self.qkv(x).unflatten(-1, (-1, self.shape.head_size))
+        if self.shape.qk_norm:
+            q, k, v = qkv.split([*self.heads, self.heads[1]], dim=2)
+            qkv = torch.cat([self.q_norm(q), self.k_norm(k), v], dim=2)
         return self.out(recomputed(self.selective, self._mix, qkv, positions))
 
     def _mix(self, qkv: Tensor, positions: Positions) -> Tensor:
@@ -87,38 +61,71 @@ class Attention(nn.Module):
         if not self.shape.is_pangu:
             qk = self.kernels.rope(qk, positions.cos, positions.sin)
         q, k = qk.split(self.heads, dim=2)
-        return _attend(q, k, v, self.sequence, positions.visibility, self.kernels)
+        return self._attend(q, k, v, positions).flatten(2)
 
 
-class QueryAttention(nn.Module):
+class LatentAttention(_Attending):
+    """DeepSeek's. Only a head's last dimensions are rotated, and all heads share those of a key."""
+
+    def __init__(self, shape: Shape, split: Split, layer: int, kernels: Kernels) -> None:
+        super().__init__(shape, split, layer, kernels)
+        assert shape.kv_rank
+        tensor, bias, rotated = split.tensor, shape.qkv_bias, shape.rotated_size
+        self.heads, self.unrotated = shape.heads // tensor.size, shape.head_size - rotated
+        if shape.q_rank:
+            self.q_in = ReplicatedLinear(shape.hidden, shape.q_rank, tensor, kernels, bias)
+            self.q_in_norm = RmsNorm(shape.q_rank, _LATENT_EPS, kernels, tensor)
+        inputs = shape.q_rank or shape.hidden
+        self.q = ColumnLinear(inputs, [shape.query_width], tensor, kernels, bias=False)
+        self.kv_in = ReplicatedLinear(shape.hidden, shape.kv_rank + rotated, tensor, kernels, bias)
+        self.kv_in_norm = RmsNorm(shape.kv_rank, _LATENT_EPS, kernels, tensor)
+        width = shape.heads * self.unrotated + shape.value_width
+        self.kv = ColumnLinear(shape.kv_rank, [width], tensor, kernels, bias=False)
+        self.out = self._output_layer()
+        scaling = shape.rope_scaling
+        self.sharpness = scaling.gain(scaling.mscale_all_dim) ** 2 if scaling else 1.0
+
+    def forward(self, x: Tensor, positions: Positions) -> Tensor:
+        shape = self.shape
+        q = self.q(self.q_in_norm(self.q_in(x)) if shape.q_rank else x)
+        latent, shared = self.kv_in(x).split([shape.kv_rank, shape.rotated_size], dim=-1)
+        kv = self.kv(self.kv_in_norm(latent))
+        return self.out(recomputed(self.selective, self._mix, q, kv, shared, positions))
+
+    def _mix(self, q: Tensor, kv: Tensor, shared: Tensor, positions: Positions) -> Tensor:
+        shape, heads, values = self.shape, self.heads, self.shape.head_value_size
+        q, turning = q.unflatten(-1, (heads, -1)).split([self.unrotated, shape.rotated_size], -1)
+        k, v = kv.unflatten(-1, (heads, -1)).split([self.unrotated, values], -1)
+        both = torch.cat([turning, shared[:, :, None]], dim=2)
+        if shape.rope_interleaved:  # any order gives the same scores, if queries and keys share it
+            both = both.unflatten(-1, (-1, 2)).mT.flatten(-2)
+        turned, shared = self.kernels.rope(both, positions.cos, positions.sin).split([heads, 1], 2)
+        q = torch.cat([q, turned], dim=-1) * self.sharpness
+        k = torch.cat([k, shared.expand_as(turned)], dim=-1)
+        # Fused kernels want values as wide as keys.
+        mixed = self._attend(q, k, F.pad(v, (0, shape.head_size - values)), positions)
+        return mixed[..., :values].flatten(2)
+
+
+class QueryAttention(_Attending):
     """PanGu-α's top layer, whose queries come from a table of positions and not from the text."""
 
-    def __init__(self, shape: Shape, split: Split, kernels: Kernels, selective: bool) -> None:
-        super().__init__()
-        self.shape, self.split, self.selective = shape, split, selective
-        self.kernels = kernels
-        self.queries = PositionTable(shape)
+    def __init__(self, shape: Shape, split: Split, layer: int, kernels: Kernels) -> None:
+        super().__init__(shape, split, layer, kernels)
+        self.queries = PositionTable(shape.positions, shape.hidden)
         self.q = ColumnLinear(shape.hidden, [shape.query_width], split.tensor, kernels, bias=True)
         self.kv = ColumnLinear(shape.hidden, [shape.kv_width] * 2, split.tensor, kernels, bias=True)
-        self.out = RowLinear(shape.query_width, shape.hidden, split.tensor, kernels, bias=True)
+        self.out = self._output_layer()
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
         queries = with_summed_gradient(self.queries(positions.index), self.split.tensor)
         # Projected for each sequence, as the original does, so that the FLOP count holds.
         q = self.q(queries.expand_as(x).contiguous()).unflatten(-1, (-1, self.shape.head_size))
         k, v = self.kv(x).unflatten(-1, (-1, self.shape.head_size)).chunk(2, dim=2)
-        how = (self.split.sequence, positions.visibility, self.kernels)
-        return self.out(recomputed(self.selective, _attend, q, k, v, *how))
+        return self.out(recomputed(self.selective, self._attend, q, k, v, positions).flatten(2))
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, sequence: Axis, visibility: Visibility | None, kernels: Kernels
-) -> Tensor:
-    """Under Ulysses, the ranks trade their tokens of every head for every token of some heads."""
-    if visibility:
-        return visibility.attend(q, k, v)
-    copies = sequence.size // math.gcd(sequence.size, k.shape[2])
-    if copies > 1:
-        k, v = k.repeat_interleave(copies, dim=2), v.repeat_interleave(copies, dim=2)
-    q, k, v = [regrouped(x, sequence, split=2, join=1) for x in (q, k, v)]
-    return regrouped(kernels.attention(q, k, v), sequence, split=1, join=2).flatten(2)
+def attention_for(shape: Shape, layer: int) -> type[_Attending]:
+    if shape.is_pangu and layer == shape.layers - 1:
+        return QueryAttention
+    return LatentAttention if shape.kv_rank else Attention

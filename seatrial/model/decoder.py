@@ -1,10 +1,9 @@
-"""A pre-norm decoder, or the part of one that a rank holds, and its initial weights."""
+"""A pre-norm decoder, or the part of one that a rank holds."""
 
-import hashlib
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,63 +11,32 @@ from torch import Tensor, nn
 from seatrial.backends.kernels.plain import Kernels
 from seatrial.core.shape import Shape
 from seatrial.distributed.collectives import tensor_parallel
-from seatrial.distributed.mesh import Shard, Split
-from seatrial.model.attention import Attention, Positions, QueryAttention, Visibility
+from seatrial.distributed.mesh import Split
+from seatrial.model.attending import Documents, Positions, Visibility
+from seatrial.model.attention import QueryAttention, attention_for
 from seatrial.model.config import NoiseSpec
 from seatrial.model.experts import Experts, RoutingRecord
 from seatrial.model.layers import (
     Embedding,
     GeluMlp,
-    GroupedLinear,
     Head,
     PositionTable,
     ScoreHead,
-    Sharded,
     SwiGlu,
     norm_for,
     recomputed,
 )
+from seatrial.model.vision import Vision
 
 Targets = Tensor | Callable[[Tensor, nn.Module], Tensor]
 """The next tokens, or what makes another loss of the features and the head."""
 
 
-@dataclass(frozen=True)
-class LocalParameter:
-    """A parameter, or the shard of one, that this rank holds."""
+class Illustrated(NamedTuple):
+    """Sequences that each begin with a picture."""
 
-    name: str
-    """The same in every layout."""
-    parameter: nn.Parameter
-    shard: Shard | None
-    is_copy: bool
-    """The last stage's copy of a tied embedding."""
-    experts: range | None = None
-    """The experts whose weights it stacks."""
-
-    @property
-    def is_expert(self) -> bool:
-        return self.experts is not None
-
-    def unstacked(self, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """The named tensors in it. Each expert has its own, so that any rank can take any."""
-        return zip(self._names, whole if self.experts else [whole], strict=True)
-
-    def assembled(self, read: Callable[[str, Sequence[int]], Tensor]) -> Tensor:
-        """This rank's part, from whole tensors. `read` gives one by its name and size."""
-        # Under ZeRO-3 a parameter has no shape of its own.
-        own = getattr(self.parameter, "ds_shape", self.parameter.shape)
-        size = self.shard.whole_size(own) if self.shard else own
-        if self.experts:
-            whole = torch.stack([read(name, size[1:]) for name in self._names])
-        else:
-            whole = read(self.name, size)
-        return self.shard.take(whole) if self.shard else whole
-
-    @property
-    def _names(self) -> list[str]:
-        numbered = [self.name.replace(".experts.", f".experts.{n}.") for n in self.experts or ()]
-        return numbered or [self.name]
+    pictures: Tensor
+    tokens: Tensor
 
 
 class Block(nn.Module):
@@ -78,26 +46,28 @@ class Block(nn.Module):
         super().__init__()
         self.tensor, self.parts = split.tensor, 2 if split.layout.tp_overlap else 1
         self.recompute = split.layout.recompute_of(layer)
-        selective = self.recompute == "selective"
-        is_query = shape.is_pangu and layer == shape.layers - 1
+        kind = attention_for(shape, layer)
         # PanGu-α has its final norm below the query layer, and none above.
-        self.entry_norm = norm_for(shape, kernels) if is_query else nn.Identity()
+        self.entry_norm = norm_for(shape, kernels) if kind is QueryAttention else nn.Identity()
         self.attention_norm = norm_for(shape, kernels)
-        self.attention = (QueryAttention if is_query else Attention)(
-            shape, split, kernels, selective
-        )
+        self.attention = kind(shape, split, layer, kernels)
         self.ffn_norm = norm_for(shape, kernels)
+        sizes = (shape.hidden, shape.dense_width, shape.hidden)
+        dense = (sizes, split.tensor, kernels, (shape.has_bias("up"), shape.has_bias("down")))
         self.ffn: nn.Module
-        if shape.experts:
+        if shape.has_experts(layer):
             self.ffn = Experts(shape, split, layer, routing, kernels)
         elif not shape.is_gated:
-            self.ffn = GeluMlp(shape, split.tensor, kernels)
+            self.ffn = GeluMlp(*dense)
         else:
-            self.ffn = SwiGlu(shape, split.tensor, kernels, selective)
+            self.ffn = SwiGlu(*dense, self.recompute == "selective")
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
         x = self.entry_norm(x)
-        attend = partial(self.attention, positions=positions)
+        attend: Callable[[Tensor], Tensor] = partial(self.attention, positions=positions)
+        if positions.documents and self.parts > 1 < self.tensor.size:
+            each = positions.by_part(self.parts)
+            attend = lambda part: self.attention(part, next(each))  # noqa: E731
         x = x + tensor_parallel(attend, self.attention_norm(x), self.tensor, self.parts)
         return x + tensor_parallel(self.ffn, self.ffn_norm(x), self.tensor, self.parts)
 
@@ -112,10 +82,17 @@ class Decoder(nn.Module):
         self.routing = RoutingRecord()
         self.noise = NoiseSpec()
         """It is set for a training step alone."""
+        self.documents: deque[Documents] = deque()
+        """Those of the passes to come, if they are masked. A pipeline hands on only tensors."""
         split = self.split
+        # Else recomputing would make ZeRO-3 free a weight whose backward pass had already begun.
+        self._is_nested = split.layout.zero == 3
+        if shape.patches:
+            self.vision = Vision(shape, kernels, split.layout.recompute == "full", self._is_nested)
         if split.is_first:
             self.embed = Embedding(shape, split.tensor, kernels)
-            self.positions = PositionTable(shape) if shape.is_pangu else None
+            is_learned = shape.is_pangu
+            self.positions = PositionTable(shape.positions, shape.hidden) if is_learned else None
         layers = range(shape.layers) if split.layers is None else split.layers
         self.blocks = nn.ModuleDict(
             {str(n): Block(shape, split, n, self.routing, kernels) for n in layers}
@@ -126,29 +103,25 @@ class Decoder(nn.Module):
             if shape.is_tied and split.is_first:
                 self.head.weight = self.embed.weight
 
-    @classmethod
-    def loaded(cls, shape: Shape, read: Callable[[str, Sequence[int]], Tensor]) -> "Decoder":
-        """The whole model, ready to be evaluated. `read` gives a weight by its name and size."""
-        with torch.device("meta"):
-            model = cls(shape)
-        weights = {local.name: local.assembled(read) for local in model.local_parameters()}
-        weights.setdefault("head.weight", weights["embed.weight"])
-        model.load_state_dict(weights, assign=True)
-        return model.eval()
-
     def forward(
-        self, x: Tensor, targets: Targets | None = None, visibility: Visibility | None = None
+        self,
+        given: Tensor | Illustrated,
+        targets: Targets | None = None,
+        visibility: Visibility | None = None,
     ) -> Tensor:
         """From tokens, or the stage before's output, to what the head reads or to its loss."""
-        if self.split.is_first:
-            x = _noised(self.embed(x), self.noise.embeddings)
-        positions = Positions.of(x, self.shape, self.split.sequence, visibility)
+        if isinstance(given, Illustrated):
+            words = self.embed(given.tokens)
+            x = torch.cat([self.vision(given.pictures, words.dtype), words], dim=1)
+        else:
+            x = self.embed(given) if self.split.is_first else given
+        x = _noised(x, self.noise.embeddings * self.split.is_first)
+        documents = self.documents.popleft() if self.documents else None
+        positions = Positions.of(x, self.shape, self.split, visibility, documents)
         if self.split.is_first and self.positions is not None:
             x = x + self.positions(positions.index)
-        # Else recomputing would make ZeRO-3 free a weight whose backward pass had already begun.
-        nested = self.split.layout.zero == 3
         for block in self.blocks.values():
-            x = recomputed(block.recompute == "full", block, x, positions, nested=nested)
+            x = recomputed(block.recompute == "full", block, x, positions, nested=self._is_nested)
             x = _noised(x, self.noise.hidden)
         if not self.split.is_last:
             return x
@@ -156,20 +129,9 @@ class Decoder(nn.Module):
             return targets(self.norm(x), self.head)
         return self.norm(x) if targets is None else self.head(self.norm(x), targets)
 
-    def logits(self, tokens: Tensor) -> Tensor:
+    def logits(self, tokens: Tensor | Illustrated) -> Tensor:
         """For a whole model."""
         return self.head(self(tokens))
-
-    def local_parameters(self) -> Iterator[LocalParameter]:
-        for name, parameter in self.named_parameters():
-            owner, _, attribute = name.rpartition(".")
-            module = self.get_submodule(owner)
-            is_split = isinstance(module, Sharded) and module.axis.size > 1
-            shard = module.shards.get(attribute) if is_split else None  # type: ignore[operator, union-attr]
-            is_copy = self.shape.is_tied and name == "head.weight"
-            experts = module.experts if isinstance(module, GroupedLinear) else None
-            name = "embed.weight" if is_copy else name
-            yield LocalParameter(name, parameter, shard, is_copy, experts)
 
 
 def _noised(x: Tensor, strength: float) -> Tensor:
@@ -177,16 +139,3 @@ def _noised(x: Tensor, strength: float) -> Tensor:
         return x
     size = x.detach().float().square().mean(-1, keepdim=True).sqrt()
     return x + torch.randn_like(x) * (strength * size).to(x.dtype)
-
-
-def initial_weight(name: str, size: Sequence[int], shape: Shape, seed: int) -> Tensor:
-    if len(size) == 1:
-        return torch.zeros(size) if name.endswith("bias") else torch.ones(size)
-    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-    # Drawn on the host: accelerators' generators give other numbers from the same seed.
-    generator = torch.Generator().manual_seed(int.from_bytes(digest[:7], "big"))
-    # Nguyen and Salazar's "small init" suits every width on a ladder; a fixed 0.02 suits 1,000.
-    deviation = math.sqrt(2 / (5 * shape.hidden))
-    if name.endswith(("out.weight", "down.weight")):
-        deviation /= math.sqrt(2 * shape.layers)  # these all add into the residual stream
-    return torch.randn(size, generator=generator) * deviation

@@ -1,4 +1,4 @@
-"""A mixture of experts that routes as Mixtral does.
+"""A mixture of experts, with the routers of Mixtral, Qwen and DeepSeek.
 
 Capacity and the balancing loss are taken over each sequence. DeepSpeed's own layer takes them
 over a rank's micro-batch, so that each layout would train another model.
@@ -16,7 +16,9 @@ from seatrial.backends.kernels.plain import Groups, Kernels
 from seatrial.core.shape import Shape
 from seatrial.distributed.collectives import exchanged, gathered, with_summed_gradient
 from seatrial.distributed.mesh import Axis, Shard, Split
-from seatrial.model.layers import GroupedLinear, recomputed
+from seatrial.model.layers import GroupedLinear, ReplicatedLinear, SwiGlu, recomputed
+
+_TINY = 1e-20  # every sigmoid of a token may underflow
 
 
 class RoutingRecord:
@@ -25,7 +27,20 @@ class RoutingRecord:
     def __init__(self) -> None:
         self.gradient_scale = 1.0
         """A sequence's weight in the step's loss: the loss scale over this rank's sequences."""
+        self.bias: Tensor | None = None
+        """By layer and expert, for the whole model. It is no buffer, so that it stays in fp32."""
         self._sums: dict[int, Tensor] = {}
+
+    def start_bias(self, shape: Shape, device: torch.device) -> Tensor:
+        bias = torch.zeros(shape.layers, shape.experts, device=device)
+        self.bias = None if shape.bias_rate is None else bias
+        return bias
+
+    def balance(self, shape: Shape, table: Tensor) -> None:
+        """DeepSeek-V3's balancing without a loss. `table` is the sum of all the ranks' `take`."""
+        if self.bias is not None and shape.bias_rate:
+            load = table[:, 3:]
+            self.bias += shape.bias_rate * (load.mean(1, keepdim=True) - load).sign()
 
     def add(self, layer: int, figures: Tensor) -> None:
         self._sums[layer] = self._sums[layer] + figures if layer in self._sums else figures
@@ -42,13 +57,30 @@ class RoutingRecord:
 class Router(nn.Module):
     def __init__(self, shape: Shape, tensor: Axis) -> None:
         super().__init__()
-        self.tensor = tensor
+        self.tensor, self.is_sigmoid = tensor, shape.scoring == "sigmoid"
         self.weight = nn.Parameter(torch.empty(shape.experts, shape.hidden))
 
     def forward(self, x: Tensor) -> Tensor:
         # In fp32, since rounding would decide between close experts.
         weight = with_summed_gradient(self.weight, self.tensor)
-        return F.linear(x.float(), weight.float()).softmax(-1)
+        logits = F.linear(x.float(), weight.float())
+        return logits.sigmoid() if self.is_sigmoid else logits.softmax(-1)
+
+
+def _choose(scores: Tensor, bias: Tensor | None, shape: Shape) -> tuple[Tensor, Tensor]:
+    """Each token's experts, and their gates. The bias sways the choice alone."""
+    merits = scores.detach() if bias is None else scores.detach() + bias
+    if shape.top_groups < shape.expert_groups:
+        groups = merits.unflatten(-1, (shape.expert_groups, -1))
+        # DeepSeek-V2 ranks a group by its best expert, and V3 by its best two.
+        best = groups.topk(min(groups.shape[-1], 1 if bias is None else 2)).values.sum(-1)
+        is_out = torch.ones_like(best).scatter_(-1, best.topk(shape.top_groups).indices, 0).bool()
+        merits = groups.masked_fill(is_out[..., None], -math.inf).flatten(-2)
+    chosen = merits.topk(shape.top_k).indices
+    gates = scores.gather(-1, chosen)
+    if shape.normalize_gates:
+        gates = gates / (gates.sum(-1, keepdim=True) + _TINY)
+    return chosen, gates if shape.gate_scale == 1 else gates * shape.gate_scale
 
 
 class GroupedSwiGlu(nn.Module):
@@ -78,6 +110,11 @@ class Experts(nn.Module):
         selective = split.layout.recompute_of(layer) == "selective"
         self.router = Router(shape, split.tensor)
         self.experts = GroupedSwiGlu(shape, split, kernels, selective)
+        if shape.shared_ffn:
+            widths = (shape.hidden, shape.shared_ffn, shape.hidden)
+            self.shared = SwiGlu(widths, split.tensor, kernels, (False, False), selective)
+        if shape.shared_ffn and shape.shared_gate:
+            self.shared_gate = ReplicatedLinear(shape.hidden, 1, split.tensor, kernels, bias=False)
         self._combined: Callable[..., Tensor] = _combined
 
     def compile_parts(self) -> None:
@@ -85,11 +122,21 @@ class Experts(nn.Module):
         self._combined = torch.compile(_combined, dynamic=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        shape, probabilities = self.shape, self.router(x)
-        gates, chosen = probabilities.topk(shape.top_k, dim=-1)
-        gates = gates / gates.sum(-1, keepdim=True)
+        routed = self._routed(x)
+        if not self.shape.shared_ffn:
+            return routed
+        shared = self.shared(x)
+        return routed + (
+            shared * self.shared_gate(x).sigmoid() if self.shape.shared_gate else shared
+        )
+
+    def _routed(self, x: Tensor) -> Tensor:
+        shape, scores, bias = self.shape, self.router(x), self.record.bias
+        chosen, gates = _choose(scores, None if bias is None else bias[self.layer], shape)
         if self.training:
-            chosen, gates = self._ration(probabilities, chosen, gates)
+            if shape.scoring == "sigmoid":
+                scores = scores / (scores.sum(-1, keepdim=True) + _TINY)
+            chosen, gates = self._ration(scores, chosen, gates)
 
         # Sorted by expert. A dropped choice has the number after the last expert's.
         chosen = chosen.flatten()
@@ -112,15 +159,18 @@ class Experts(nn.Module):
         """Drops each sequence's choices past an expert's capacity, and adds the balancing loss."""
         shape, sequence = self.shape, self.split.sequence
         picks = torch.zeros_like(probabilities).scatter_(-1, chosen, 1)
-        by_rank = gathered(picks.sum(1), sequence)
+        own, places = self.split.own_pieces, self.split.layout.sequence_pieces
+        by_piece = picks.unflatten(1, (len(own), -1))
+        everyones = torch.cat(gathered(by_piece.sum(2), sequence), dim=1).unbind(1)
+        loads = torch.stack([everyones[places.index(n)] for n in range(len(places))], dim=1)
         choices = chosen[0].numel() * sequence.size
         if shape.capacity:
-            earlier = sum(by_rank[: sequence.index], torch.zeros_like(by_rank[0]))
-            place = (picks.cumsum(1) + earlier[:, None]).gather(-1, chosen)
+            earlier = torch.stack([loads[:, :piece].sum(1) for piece in own], dim=1)
+            place = (by_piece.cumsum(2) + earlier[:, :, None]).flatten(1, 2).gather(-1, chosen)
             limit = math.ceil(shape.capacity * choices / shape.experts)
             chosen = chosen.masked_fill(place > limit, shape.experts)
         # Switch Transformer's loss, which is 1 at an even load.
-        load = torch.stack(by_rank).sum(0) / choices
+        load = loads.sum(1) / choices
         balance = shape.experts * (load * probabilities.mean(1)).sum()
         drops = (chosen == shape.experts).sum()
         totals = torch.stack([balance.new_full((), len(picks)), balance.detach(), drops])
@@ -196,6 +246,6 @@ class _Balanced(torch.autograd.Function):
         owner: Experts = ctx.owner
         owner.record.add(owner.layer, ctx.figures)
         # A mean over the layers. The tensor ranks' gradients are summed later.
-        terms = owner.shape.layers * owner.split.tensor.size
+        terms = owner.shape.expert_layers * owner.split.tensor.size
         weight = owner.shape.aux_weight * owner.record.gradient_scale / terms
         return gradient, gradient.new_full((), weight), None, None

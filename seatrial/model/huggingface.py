@@ -1,168 +1,122 @@
-"""The decoder as a Hugging Face folder, written and read without `transformers`.
-
-Dense models are saved as Llama, or with GELU as Arcee, which is Llama without the gate. Those with
-experts are saved as Mixtral. `transformers` has no class with PanGu-α's query layer, so that model
-keeps our names and only seatrial loads it.
-"""
+"""The decoder as a Hugging Face folder, written and read in pieces, without `transformers`."""
 
 import json
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from seatrial.core.errors import BadInput
 from seatrial.core.shape import Shape
-from seatrial.core.writing import obey_umask
-from seatrial.model.config import MARK, config_after, is_ours, read_config, shape_in
-from seatrial.model.decoder import Decoder
-from seatrial.model.weight_files import EMBEDDING, HEAD, INDEX_FILE, WHOLE_FILE, places_in
+from seatrial.distributed.pieces import Piece
+from seatrial.model.config import CONFIG_FILE, is_ours, read_config
+from seatrial.model.parameters import bias_names, tensor_sizes
+from seatrial.model.tensor_files import TensorReader, bytes_of, header_of
+from seatrial.model.tensor_names import VISION_TOWER, Theirs, their_tensors
+from seatrial.model.weight_files import INDEX_FILE, WHOLE_FILE, places_in
 
 BYTES_A_FILE = 4 * 2**30
-
-
-def write_model(
-    folder: Path,
-    shape: Shape,
-    context: int,
-    weights: Iterable[tuple[str, Tensor]],
-    eos: int | None,
-    base: Path | None = None,
-) -> None:
-    """Holds one file's tensors at a time. It keeps the config of the `base` that it came from."""
-    places: dict[str, str] = {}
-    total = 0
-    for number, tensors in enumerate(_files(weights, shape), 1):
-        file = f"model-{number:05d}.safetensors"
-        save_file(tensors, folder / file, metadata={"format": "pt"})
-        obey_umask(folder / file)
-        places |= dict.fromkeys(tensors, file)
-        total += sum(tensor.nbytes for tensor in tensors.values())
-    if number == 1:
-        (folder / file).rename(folder / WHOLE_FILE)
-    else:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2), "utf-8")
-    config = _config(shape, context) | {"bos_token_id": eos, "eos_token_id": eos}
-    config = config_after(read_config(base), shape) if base else config
-    (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
 
 
 def is_our_model(folder: Path) -> bool:
     return is_ours(read_config(folder))
 
 
-def read_model(folder: Path) -> tuple[Decoder, int]:
-    """The model, ready to be evaluated, and the length of its context."""
-    shape, context = shape_in(folder)
-    with open_weights(folder, shape) as read:
-        return Decoder.loaded(shape, read), context
+def stored_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    return tensor_sizes(shape) | dict.fromkeys(bias_names(shape), (shape.experts,))
 
 
 @contextmanager
-def open_weights(folder: Path, shape: Shape) -> Iterator[Callable[[str, Sequence[int]], Tensor]]:
-    """A function that reads one of our tensors, in fp32. A score head that is new is zero."""
-    places = places_in(folder)
-    with ExitStack() as stack:
+def open_weights(folder: Path, shape: Shape) -> Iterator[Callable[[Piece], Tensor]]:
+    """A function that reads a piece of one of our tensors, in fp32. A new score head is zero."""
+    places, config, sizes = places_in(folder), read_config(folder), stored_sizes(shape)
 
-        @cache
-        def opened(file: Path) -> Any:
-            return stack.enter_context(safe_open(file, "pt"))
-
-        def read(name: str, size: Sequence[int]) -> Tensor:
-            parts = _parts(name, shape)
-            if name == "head.weight" and shape.is_scorer and not parts.keys() <= places.keys():
-                return torch.zeros(tuple(size))
-            if shape.tied and EMBEDDING in parts and EMBEDDING not in places:
-                parts = {HEAD: None}  # a save may keep either name of a tied weight
-            held = (part for part in parts if part in places)
-            found = [opened(places[part].file).get_tensor(part).float() for part in held]
-            if len(found) < len(parts) or (whole := torch.cat(found)).shape != tuple(size):
+    def found(name: str) -> list[Theirs]:
+        parts = their_tensors(name, sizes[name], shape, config)
+        if name == "embed.weight" and shape.tied and parts[0].name not in places:
+            untied = shape.model_copy(update={"is_scorer": False})  # a save may keep either name
+            parts = their_tensors("head.weight", sizes[name], untied, config)
+        if name == "head.weight" and shape.is_scorer and parts[0].name not in places:
+            return []
+        for part in parts:
+            if part.name not in places or places[part.name].size != part.size:
                 raise BadInput(
                     "The weights in {} have no {} of the size that its config.json gives. Fetch "
                     "the model again.",
                     folder,
-                    next(iter(parts)),
+                    part.name,
                 )
-            return whole
+        return parts
 
+    def read(piece: Piece) -> Tensor:
+        tensor = torch.zeros(piece.size)
+        for theirs in found(piece.name):
+            before = 0
+            for rows in theirs.rows:
+                if both := range(max(rows[0], piece.rows[0]), min(rows.stop, piece.rows.stop)):
+                    first = before + both.start - rows.start
+                    stored = piece._replace(rows=range(first, first + len(both)))
+                    into = tensor[piece._replace(rows=both).within(piece)]
+                    reader.read(places[theirs.name], stored, into)
+                before += len(rows)
+        return tensor
+
+    with TensorReader() as reader:
         yield read
 
 
-def _config(shape: Shape, context: int) -> dict[str, object]:
-    ours = {
-        MARK: {"format": 1, "shape": shape.model_dump()},
-        "max_position_embeddings": context,
-        "dtype": "float32",
-    }
-    if shape.is_pangu:
-        return ours | {"model_type": "seatrial_pangu"}
-    family = "Mixtral" if shape.experts else "Llama" if shape.is_gated else "Arcee"
-    routing = {"num_local_experts": shape.experts, "num_experts_per_tok": shape.top_k}
-    return ours | {
-        "architectures": [f"{family}ForCausalLM"],
-        "model_type": family.lower(),
-        "hidden_act": "silu" if shape.is_gated else "gelu_pytorch_tanh",
-        "tie_word_embeddings": shape.tied,
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.hidden,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_size,
-        "intermediate_size": shape.ffn,
-        "vocab_size": shape.vocab,
-        "rope_theta": shape.rope_base,
-        "rms_norm_eps": shape.norm_eps,
-        **(routing if shape.experts else {}),
-    }
+class ModelWriter:
+    """Each file can be written by another rank, from its tensors one at a time."""
 
+    def __init__(self, shape: Shape, config: Mapping[str, Any]) -> None:
+        self._config, self.sizes = config, stored_sizes(shape)
+        self._theirs = {
+            name: their_tensors(name, size, shape, config) for name, size in self.sizes.items()
+        }
+        # SigLIP has a last norm, which LLaVA never runs.
+        self._unused = {
+            f"{VISION_TOWER}.post_layernorm.{leaf}": torch.full([shape.vision_hidden], value)
+            for leaf, value in (("weight", 1.0), ("bias", 0.0))
+            if config["model_type"] == "llava"
+        }
+        groups: list[list[str]] = [[]]
+        filled = 0
+        for name, size in self.sizes.items():
+            if filled and filled + 4 * math.prod(size) > BYTES_A_FILE:
+                groups, filled = [*groups, []], 0
+            groups[-1].append(name)
+            filled += 4 * math.prod(size)
+        numbered = [f"model-{number:05d}.safetensors" for number in range(1, len(groups) + 1)]
+        self.files = dict(zip(numbered if groups[1:] else [WHOLE_FILE], groups, strict=True))
+        """Our tensors' names, by file."""
 
-def _files(weights: Iterable[tuple[str, Tensor]], shape: Shape) -> Iterator[dict[str, Tensor]]:
-    tensors: dict[str, Tensor] = {}
-    size = 0
-    for name, weight in weights:
-        if tensors and size + weight.nbytes > BYTES_A_FILE:
-            yield tensors
-            tensors, size = {}, 0
-        parts = _parts(name, shape)
-        pieces = weight.split([rows or len(weight) for rows in parts.values()])
-        tensors |= {part: piece.clone() for part, piece in zip(parts, pieces, strict=True)}
-        size += weight.nbytes
-    yield tensors
+    def write_file(self, file: Path, take: Callable[[], Tensor]) -> None:
+        """`take` gives the tensors in the order of `files`."""
+        with file.open("wb") as output:
+            output.write(header_of(self._sizes_in(file.name)))
+            for name in self.files[file.name]:
+                tensor = take()
+                for rows in (rows for one in self._theirs[name] for rows in one.rows):
+                    output.write(bytes_of(tensor[rows.start : rows.stop]))
+                del tensor  # before the next arrives
+            output.writelines(map(bytes_of, self._unused_in(file.name).values()))
 
+    def describe(self, folder: Path) -> None:
+        """Writes the config, and for several files, their index."""
+        (folder / CONFIG_FILE).write_text(json.dumps(self._config, indent=2), "utf-8")
+        if len(self.files) > 1:
+            places = {name: file for file in self.files for name in self._sizes_in(file)}
+            total = sum(4 * math.prod(size) for size in self.sizes.values())
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            (folder / INDEX_FILE).write_text(json.dumps(index, indent=2), "utf-8")
 
-def _parts(name: str, shape: Shape) -> dict[str, int | None]:
-    """Their names for one of our tensors, and where it is fused, each part's number of rows."""
-    if shape.is_pangu:
-        return {name: None}
-    module, _, kind = name.rpartition(".")
-    if not (place := re.fullmatch(r"blocks\.(\d+)\.(?:ffn\.experts\.(\d+)\.)?(.+)", module)):
-        outer = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
-        outer |= {"head": "score"} if shape.is_scorer else {}
-        return {f"{outer[module]}.weight": None}
-    layer, expert, inner = place.groups()
-    moe = f"block_sparse_moe.experts.{expert}"
-    names: dict[str, dict[str, int | None]] = {
-        "attention_norm": {"input_layernorm": None},
-        "attention.qkv": {
-            "self_attn.q_proj": shape.query_width,
-            "self_attn.k_proj": shape.kv_width,
-            "self_attn.v_proj": shape.kv_width,
-        },
-        "attention.out": {"self_attn.o_proj": None},
-        "ffn_norm": {"post_attention_layernorm": None},
-        "ffn.gate_up": {"mlp.gate_proj": shape.ffn, "mlp.up_proj": shape.ffn},
-        "ffn.up": {"mlp.up_proj": None},
-        "ffn.down": {"mlp.down_proj": None},
-        "ffn.router": {"block_sparse_moe.gate": None},
-        "gate_up": {f"{moe}.w1": shape.ffn, f"{moe}.w3": shape.ffn},
-        "down": {f"{moe}.w2": None},
-    }
-    return {f"model.layers.{layer}.{part}.{kind}": rows for part, rows in names[inner].items()}
+    def _sizes_in(self, file: str) -> dict[str, tuple[int, ...]]:
+        sizes = {one.name: one.size for name in self.files[file] for one in self._theirs[name]}
+        return sizes | {name: tuple(one.shape) for name, one in self._unused_in(file).items()}
+
+    def _unused_in(self, file: str) -> dict[str, Tensor]:
+        return self._unused if file == next(iter(self.files)) else {}

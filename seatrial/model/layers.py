@@ -1,7 +1,7 @@
 """The dense layers, each with its tensor rank's shard of the weights.
 
 A weight is used only inside its own module's `forward`, because ZeRO-3 gathers it only there.
-Weights are made empty: `decoder.py` has their initial values.
+Weights are made empty: `parameters.py` has their initial values.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +17,8 @@ from seatrial.core.shape import Shape
 from seatrial.distributed.collectives import summed, with_summed_gradient
 from seatrial.distributed.mesh import Axis, Shard
 from seatrial.model.loss import projected_cross_entropy
+
+_ALONE = Axis()
 
 
 def recomputed(
@@ -72,6 +74,20 @@ class RowLinear(Sharded):
         return (self.kernels.fp8 or self.kernels.linear)(x, self.weight, bias)
 
 
+class ReplicatedLinear(nn.Module):
+    """Whole on every tensor rank, each of which has only a part of its gradient."""
+
+    def __init__(self, inputs: int, outputs: int, axis: Axis, kernels: Kernels, bias: bool) -> None:
+        super().__init__()
+        self.axis, self.kernels = axis, kernels
+        self.weight = _empty(outputs, inputs)
+        self.bias = _empty(outputs) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else with_summed_gradient(self.bias, self.axis)
+        return self.kernels.linear(x, with_summed_gradient(self.weight, self.axis), bias)
+
+
 class GroupedLinear(Sharded):
     """A linear layer for each of this rank's experts, in one weight: experts, outputs, inputs."""
 
@@ -88,9 +104,9 @@ class GroupedLinear(Sharded):
 
 
 class PositionTable(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, positions: int, width: int) -> None:
         super().__init__()
-        self.weight = _empty(shape.positions, shape.hidden)
+        self.weight = _empty(positions, width)
 
     def forward(self, positions: Tensor) -> Tensor:
         return F.embedding(positions, self.weight)
@@ -113,13 +129,19 @@ class Embedding(_VocabularyRows):
 
 
 class Head(_VocabularyRows):
-    def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The mean loss on `targets`, or without them, the logits of this rank's rows."""
+    def forward(
+        self, x: Tensor, targets: Tensor | None = None, scored: Tensor | None = None
+    ) -> Tensor:
+        """The mean loss on `targets`, or without them, the logits of this rank's rows.
+
+        A target that is not `scored` has a loss of 0.
+        """
         x = with_summed_gradient(x, self.axis)
         if targets is None:
             return self.kernels.linear(x, self.weight)
         local = targets.flatten() - self.rows.start
-        return projected_cross_entropy(x.flatten(0, 1), self.weight, local, self.axis, self.kernels)
+        how = (self.axis, self.kernels, None if scored is None else scored.flatten())
+        return projected_cross_entropy(x.flatten(0, 1), self.weight, local, *how)
 
 
 class ScoreHead(nn.Module):
@@ -132,39 +154,50 @@ class ScoreHead(nn.Module):
 
 
 class RmsNorm(nn.Module):
-    def __init__(self, shape: Shape, kernels: Kernels) -> None:
+    def __init__(self, width: int, eps: float, kernels: Kernels, axis: Axis = _ALONE) -> None:
+        """The ranks of `axis` each have only a part of its gradient."""
         super().__init__()
-        self.eps, self.kernels = shape.norm_eps, kernels
-        self.weight = _empty(shape.hidden)
+        self.eps, self.kernels, self.axis = eps, kernels, axis
+        self.weight = _empty(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.norm(x, self.weight, self.eps)
+        return self.kernels.norm(x, with_summed_gradient(self.weight, self.axis), self.eps)
 
 
 def norm_for(shape: Shape, kernels: Kernels) -> nn.Module:
-    return nn.LayerNorm(shape.hidden, shape.norm_eps) if shape.is_pangu else RmsNorm(shape, kernels)
+    if shape.is_pangu:
+        return nn.LayerNorm(shape.hidden, shape.norm_eps)
+    return RmsNorm(shape.hidden, shape.norm_eps, kernels)
 
 
 def _empty(*size: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(size))
 
 
+Widths = tuple[int, int, int]
+"""Of a feed-forward layer's input, its inside and its output."""
+Biases = tuple[bool, bool]
+"""Whether it has one on the way in, and on the way out."""
+
+
 class SwiGlu(nn.Module):
-    def __init__(self, shape: Shape, tensor: Axis, kernels: Kernels, selective: bool) -> None:
+    def __init__(
+        self, widths: Widths, tensor: Axis, kernels: Kernels, biases: Biases, selective: bool
+    ) -> None:
         super().__init__()
         self.kernels, self.selective = kernels, selective
-        self.gate_up = ColumnLinear(shape.hidden, [shape.ffn] * 2, tensor, kernels, bias=False)
-        self.down = RowLinear(shape.ffn, shape.hidden, tensor, kernels, bias=False)
+        self.gate_up = ColumnLinear(widths[0], [widths[1]] * 2, tensor, kernels, biases[0])
+        self.down = RowLinear(widths[1], widths[2], tensor, kernels, biases[1])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(recomputed(self.selective, self.kernels.swiglu, self.gate_up(x)))
 
 
 class GeluMlp(nn.Module):
-    def __init__(self, shape: Shape, tensor: Axis, kernels: Kernels) -> None:
+    def __init__(self, widths: Widths, tensor: Axis, kernels: Kernels, biases: Biases) -> None:
         super().__init__()
-        self.up = ColumnLinear(shape.hidden, [shape.ffn], tensor, kernels, bias=shape.is_pangu)
-        self.down = RowLinear(shape.ffn, shape.hidden, tensor, kernels, bias=shape.is_pangu)
+        self.up = ColumnLinear(widths[0], [widths[1]], tensor, kernels, biases[0])
+        self.down = RowLinear(widths[1], widths[2], tensor, kernels, biases[1])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.gelu(self.up(x), approximate="tanh"))

@@ -18,20 +18,30 @@ _ALONE, _PLAIN = Axis(), Kernels()
 
 
 def projected_cross_entropy(
-    x: Tensor, weight: Tensor, targets: Tensor, axis: Axis = _ALONE, kernels: Kernels = _PLAIN
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    axis: Axis = _ALONE,
+    kernels: Kernels = _PLAIN,
+    scored: Tensor | None = None,
 ) -> Tensor:
     """`cross_entropy(x @ weight.T, targets)`, without ever holding all the logits.
 
     The ranks of `axis` each have some rows of the weight. A target outside them is another's.
+    A row that is not `scored` counts as 0 in the mean.
     """
     if torch.is_grad_enabled():
-        return summed(_ProjectedCrossEntropy.apply(x, weight, targets, axis, kernels), axis)
+        return summed(_ProjectedCrossEntropy.apply(x, weight, targets, axis, kernels, scored), axis)
     losses = [
         _loss(kernels.linear(x[rows], weight), targets[rows], axis, kernels)[0]
         # Smaller, since a compiled run's loss is not fused here, and holds more of each logit.
         for rows in _chunks(x, weight, axis, share=0.25)
     ]
-    return summed(torch.cat(losses).mean(), axis)
+    return summed(_only(torch.cat(losses), scored).mean(), axis)
+
+
+def _only(rows: Tensor, scored: Tensor | None) -> Tensor:
+    return rows if scored is None else rows * (scored if rows.dim() == 1 else scored[:, None])
 
 
 class _ProjectedCrossEntropy(torch.autograd.Function):
@@ -39,8 +49,15 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, axis: Axis, kernels: Kernels
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        axis: Axis,
+        kernels: Kernels,
+        scored: Tensor | None,
     ) -> Tensor:
+        x = _only(x, scored)  # a row of zeros adds nothing to the weight's gradient
         losses, x_grads, weight_grad = [], [], None
         for rows in _chunks(x, weight, axis):
             loss, error = _loss(kernels.linear(x[rows], weight), targets[rows], axis, kernels)
@@ -49,8 +66,8 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             part = kernels.linear(error.T, x[rows].T)
             weight_grad = part if weight_grad is None else weight_grad.float().add_(part)
             del error, part  # before the next chunk's are made
-        ctx.save_for_backward(torch.cat(x_grads), weight_grad)
-        return torch.cat(losses).mean()
+        ctx.save_for_backward(_only(torch.cat(x_grads), scored), weight_grad)
+        return _only(torch.cat(losses), scored).mean()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -61,7 +78,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             torch.mul(one, scale, out=torch.empty_like(one, dtype=x_grad.dtype))
             for one in (x_grad, weight_grad)
         ]
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None
 
 
 def _chunks(x: Tensor, weight: Tensor, axis: Axis, share: float = 1) -> Iterator[slice]:

@@ -12,6 +12,7 @@ from seatrial.core.messages import tr
 
 WHOLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_TELECHATS = "transformer.word_embeddings.weight"
 _BYTES_A_READ = 2**20
 
 
@@ -20,13 +21,15 @@ class Place:
     file: Path
     start: int
     end: int
+    dtype: str
+    size: tuple[int, ...]
 
 
 def places_in(folder: Path) -> dict[str, Place]:
     """By tensor. Shards of earlier saves may lie beside those that the index names."""
     try:
         if (folder / WHOLE_FILE).exists():
-            return _places_of(folder / WHOLE_FILE)
+            return places_of(folder / WHOLE_FILE)
         return _indexed(folder) if (folder / INDEX_FILE).exists() else _unindexed(folder)
     except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
         reason = tr("it lacks {}", error) if isinstance(error, KeyError) else first_line(error)
@@ -38,9 +41,9 @@ def places_in(folder: Path) -> dict[str, Place]:
 def has_own_head(folder: Path) -> bool:
     """Whether the files hold a head that is not the embedding, whatever the config says."""
     places = places_in(folder)
-    if not {EMBEDDING, HEAD} <= places.keys():
+    embedding, head = places.get(EMBEDDING) or places.get(_TELECHATS), places.get(HEAD)
+    if not (embedding and head):
         return False
-    embedding, head = places[EMBEDDING], places[HEAD]
     if embedding.end - embedding.start != head.end - head.start:
         return True
     return any(a != b for a, b in zip(_pieces(embedding), _pieces(head), strict=True))
@@ -51,27 +54,29 @@ def _indexed(folder: Path) -> dict[str, Place]:
     for name in named.values():
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(tr("its index names {}, which is outside it", name))
-    files = {name: _places_of(folder / name) for name in set(named.values())}
+    files = {name: places_of(folder / name) for name in set(named.values())}
     return {tensor: files[name][tensor] for tensor, name in named.items()}
 
 
 def _unindexed(folder: Path) -> dict[str, Place]:
     places: dict[str, Place] = {}
     for file in sorted(folder.glob("model*.safetensors")):
-        if twice := places.keys() & (own := _places_of(file)).keys():
+        if twice := places.keys() & (own := places_of(file)).keys():
             raise ValueError(tr("two files hold {}, and no index says which counts", min(twice)))
         places |= own
     return places
 
 
-def _places_of(file: Path) -> dict[str, Place]:
+def places_of(file: Path) -> dict[str, Place]:
     with safe_open(file, "numpy") as checked, file.open("rb") as opened:
         length = int.from_bytes(opened.read(8), "little")
         header, data = json.loads(opened.read(length)), 8 + length
-        return {
-            name: Place(file, *(data + offset for offset in header[name]["data_offsets"]))
-            for name in checked.keys()  # noqa: SIM118
-        }
+        places = {}
+        for name in checked.keys():  # noqa: SIM118
+            entry = header[name]
+            start, end = (data + offset for offset in entry["data_offsets"])
+            places[name] = Place(file, start, end, entry["dtype"], tuple(entry["shape"]))
+        return places
 
 
 def _pieces(place: Place) -> Iterator[bytes]:

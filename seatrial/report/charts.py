@@ -243,8 +243,9 @@ def _layers(verdict: Verdict) -> Chart:
             errors = [max(getattr(layer, label), _LEAST_ERROR) for layer in verdict.layers]
             axes.semilogy(places, errors, "o-", c=colour, ms=4, label=label)
         shown = [0, *places[1:-1][:: 1 + len(places) // 10], places[-1]]
-        names = {0: "embed", places[-1]: "head"}
-        axes.set_xticks(shown, [names.get(place, str(place - 1)) for place in shown])
+        short = {"embedding": "embed", "vision encoder": "vision"}
+        names = [verdict.layers[place].name.removeprefix("layer ") for place in shown]
+        axes.set_xticks(shown, [short.get(name, name) for name in names])
         axes.set_ylim(_LEAST_ERROR / 3, 3)
         axes.legend()
     return chart

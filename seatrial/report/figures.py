@@ -232,6 +232,10 @@ def learning(result: Result) -> Iterator[Figure]:
     size = tr("{} parameters, {} tokens", "{train/params:,}", "{train/tokens:,}")
     seeds = tr("the pilots' seeds deviate by {}", "{pilot/seed_noise:.2%}")
     yield from figure(result, "train/val_loss", "Validation loss", ".3f", size, seeds)
+    blind = tr("the same captions, each under another's picture")
+    yield from figure(
+        result, "train/val_loss_shuffled_pictures", "With shuffled pictures", ".3f", blind
+    )
     routing = tr(
         "the busiest expert had {} times an even share; means over the run", "{moe/imbalance:.2f}"
     )
@@ -252,8 +256,15 @@ def speed(result: Result) -> Iterator[Figure]:
     if result.environment.get("peak_source") == "datasheet":
         peak = tr("of a datasheet peak of {} TFLOP/s", "{train/peak_tflops:.3g}")
     peak += tr("; causal {}", "{train/mfu_causal:.3f}")
-    yield from figure(result, "train/mfu", "MFU", ".3f", peak, _mfu_quartiles(result))
+    is_masked = "train/masked_flops_share" in result.metrics  # each step then has other FLOPs
+    if is_masked:
+        peak += tr("; without the {} of FLOPs that masks spare", "{train/masked_flops_share:.0%}")
+    yield from figure(
+        result, "train/mfu", "MFU", ".3f", peak, "" if is_masked else _mfu_quartiles(result)
+    )
     yield from rates[1:]
+    stalls = tr("waiting for input took {} of the steps", "{train/input_stall_share:.1%}")
+    yield from figure(result, "train/pictures_per_s", "Pictures a second", ",.1f", stalls)
     yield from _throughput(result, "host/train/tokens_per_s", "The host's tokens a second")
     power = tr(
         "at {} W; {} with the site's PUE",

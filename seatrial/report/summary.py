@@ -11,6 +11,7 @@ from rich.table import Table
 from seatrial.core.messages import localized, tr
 from seatrial.core.results import RESULT_FILE, Result
 from seatrial.core.shape import Shape
+from seatrial.core.spec import flattened
 from seatrial.distributed.layout import Layout, check_layout
 from seatrial.report.figures import caveats, headline_figures
 from seatrial.report.terminal import number
@@ -146,10 +147,11 @@ def by_part(parts: Mapping[str, float]) -> str:
 
 def print_shape(shape: Shape, layout: Layout, seq_len: int) -> None:
     check_layout(layout, shape, seq_len, "fp32")
-    sizes = shape.model_dump(exclude_defaults=True)
+    sizes = dict(flattened(shape.model_dump(mode="json", exclude_defaults=True)))
     rows = {
         "shape": ", ".join(f"{name} {value}" for name, value in sizes.items()),
         "parameters": f"{shape.params:,}",
+        **({"active for a token": f"{shape.active_params:,}"} if shape.experts else {}),
         "in a token's matmuls": f"{shape.matmul_params:,}",
         "FLOPs a token": tr("{:,} at train.seq_len={}", shape.flops_per_token(seq_len), seq_len),
     }

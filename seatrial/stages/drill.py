@@ -26,7 +26,8 @@ MAX_FAULTS = 1000
 # Hydra reads the word `nan` as a number.
 _TypedKind = Annotated[FaultKind, BeforeValidator(str)]
 
-# A straggler is named only after many steps, and a restart would cut that short.
+# These are named only after many steps, and a restart would cut that short.
+_SLOW_TO_SHOW = ("slow", "miscompute")
 _STEPS_FOR_SLOW = 36
 
 _CLOCK_SLACK_SECONDS = 0.05
@@ -45,16 +46,21 @@ class DrillSpec(Spec):
     """Seeds the faults' order, steps and ranks."""
 
 
-def kinds_for(spec: DrillSpec, layout: Layout, faults: FaultSpec) -> list[FaultKind]:
+def kinds_for(
+    spec: DrillSpec, layout: Layout, faults: FaultSpec, is_masked: bool = False
+) -> list[FaultKind]:
     """The kinds of fault to inject. It refuses one that this layout could never detect."""
     unseen: dict[FaultKind, str] = {}
     if layout.ranks == 1:
         unseen["slow"] = tr("a lone rank has no peer to be slower than. Set parallel.dp=2")
-    if layout.dp * layout.sp == 1 or layout.zero == 3 or faults.check_every != 1:
+    if is_masked:
+        unseen["slow"] = tr("each rank has other work. Set train.mask_documents=false")
+    if faults.check_every != 1:
         unseen["bitflip"] = tr(
-            "it is seen only where replicas are compared at every step. Set parallel.dp=2 "
-            "parallel.zero=1 faults.check_every=1"
+            "the weights are not checked at every step. Set faults.check_every=1"
         )
+    if not faults.check_every:
+        unseen["miscompute"] = tr("nothing is checked. Set faults.check_every=1")
     if spec.faults is None:
         return [kind for kind in get_args(FaultKind) if kind not in unseen]
     for kind in spec.faults:
@@ -64,7 +70,8 @@ def kinds_for(spec: DrillSpec, layout: Layout, faults: FaultSpec) -> list[FaultK
 
 
 def schedule(spec: DrillSpec, job: TrainJob, receipts: Path) -> tuple[Fault, ...]:
-    kinds, draw = kinds_for(spec, job.layout, job.faults or FaultSpec()), random.Random(spec.seed)
+    kinds = kinds_for(spec, job.layout, job.faults or FaultSpec(), job.document_end is not None)
+    draw = random.Random(spec.seed)
     if kinds and (count := spec.count or (MAX_FAULTS if spec.mtbf_seconds else None)):
         kinds = draw.choices(kinds, k=count)
     else:
@@ -91,7 +98,7 @@ def _steps(kinds: list[FaultKind], job: TrainJob, draw: random.Random) -> list[i
     """Each fault has a stretch of the run to itself, after the first checkpoint if it can."""
     every = job.checkpointing.every if job.checkpointing else 0
     first = every + 2 if job.steps - every - 2 >= 2 * len(kinds) else 2
-    room = job.steps - first
+    room, slow = job.steps - first, sum(kind in _SLOW_TO_SHOW for kind in kinds)
     if room < len(kinds):
         raise BadInput(
             ngettext(
@@ -100,12 +107,12 @@ def _steps(kinds: list[FaultKind], job: TrainJob, draw: random.Random) -> list[i
                 len(kinds),
                 job.steps,
                 len(kinds),
-                10 * len(kinds) + _STEPS_FOR_SLOW * kinds.count("slow"),
+                10 * len(kinds) + _STEPS_FOR_SLOW * slow,
             )
         )
-    extra = min(_STEPS_FOR_SLOW, (room - len(kinds)) // max(1, kinds.count("slow")))
-    each = (room - extra * kinds.count("slow")) / max(1, len(kinds))
-    starts = accumulate((each + extra * (kind == "slow") for kind in kinds), initial=first)
+    extra = min(_STEPS_FOR_SLOW, (room - len(kinds)) // max(1, slow))
+    each = (room - extra * slow) / max(1, len(kinds))
+    starts = accumulate((each + extra * (kind in _SLOW_TO_SHOW) for kind in kinds), initial=first)
     return [int(start) + draw.randrange(int(each)) for start, _ in zip(starts, kinds, strict=False)]
 
 

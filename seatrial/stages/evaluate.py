@@ -81,6 +81,7 @@ def score_job(spec: EvalSpec, exam: Exam, model: Path, answers: Path) -> ScoreJo
         task=exam if isinstance(exam, Task) else None,
         prompting=spec.prompting,
         precision=spec.precision,
+        shard=spec.shard,
         batch_tokens=spec.batch_tokens,
         answers=answers.absolute(),
     )

@@ -8,23 +8,24 @@ from functools import partial
 from typing import Literal, Protocol
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from seatrial.checkpoint.checkpointer import Checkpointer
 from seatrial.checkpoint.export import best_exported, export
 from seatrial.checkpoint.manifest import Export, Manifest, Picked, Position
 from seatrial.core.events import Examined, Remixed, Saved, Step, Validated
-from seatrial.distributed.mesh import replica_groups
+from seatrial.distributed.pieces import Piece
 from seatrial.evaluation.job import TrainingExam
 from seatrial.evaluation.scoring import score_parts
 from seatrial.files.visibility import unseen
-from seatrial.health import corruption
 from seatrial.health.guard import LossGuard
 from seatrial.health.injection import FaultInjector
 from seatrial.training import engine_state
+from seatrial.training.corruption_watch import CorruptionWatch
 from seatrial.training.data_loader import DataLoader, ExampleLoader
 from seatrial.training.dataset import MixLimits
 from seatrial.training.engine import Batch, Engine
+from seatrial.training.picture_loader import PictureBatch, PictureLoader
 
 _WINDOWS_A_DOMAIN = 4
 _MOVE_A_ROUND = 0.5
@@ -37,10 +38,15 @@ class Callback(Protocol):
 
 class CheckpointCallback:
     def __init__(
-        self, engine: Engine, checkpointer: Checkpointer, guard: LossGuard, injector: FaultInjector
+        self,
+        engine: Engine,
+        checkpointer: Checkpointer,
+        guard: LossGuard,
+        injector: FaultInjector,
+        watch: CorruptionWatch | None,
     ) -> None:
         self._engine, self._checkpointer = engine, checkpointer
-        self._guard, self._injector = guard, injector
+        self._guard, self._injector, self._watch = guard, injector, watch
 
     def after_step(self, event: Step, is_stopping: bool) -> None:
         job, step, spec = self._engine.job, event.step, self._checkpointer.spec
@@ -53,12 +59,10 @@ class CheckpointCallback:
 
     def wait(self) -> None:
         with _stalled(self._engine, "last_checkpoint", self._engine.job.steps):
-            self._checkpointer.wait()
+            self._checkpointer.finish()
 
     def _save(self, event: Step) -> None:
         engine, job, step = self._engine, self._engine.job, event.step
-        if job.check_replicas_every:  # a checkpoint must not keep a corrupted copy
-            _compare_all_state(engine, step)
         position = Position(
             seed=job.seed,
             samples_seen=step * job.global_batch,
@@ -69,15 +73,21 @@ class CheckpointCallback:
         counters = engine_state.counters_of(engine)
         self._checkpointer.save(
             Manifest(step=step, counters=counters, sha256={}, position=position),
-            engine_state.share_of(engine, engine_state.PARTS),
+            self._checked_snapshot(),
             partial(self._injector.during_save, step),
         )
+
+    def _checked_snapshot(self) -> Iterator[tuple[Piece, Tensor]]:
+        """A checkpoint must not keep what was corrupted, even while it was being copied."""
+        yield from engine_state.snapshot(self._engine)
+        if self._watch:
+            self._watch.check_now()
 
 
 class ValidationCallback:
     """It also exports the weights of the lowest loss, if the job keeps those."""
 
-    def __init__(self, engine: Engine, loader: DataLoader | ExampleLoader) -> None:
+    def __init__(self, engine: Engine, loader: DataLoader | ExampleLoader | PictureLoader) -> None:
         self._engine, self._loader = engine, loader
         self.keeps_best = bool(engine.job.export and engine.job.export.keeps_best)
 
@@ -92,9 +102,13 @@ class ValidationCallback:
 
     def validate(self, step: int, may_export: bool = True) -> float:
         engine, spec, began = self._engine, self._engine.job.export, time.perf_counter()
-        loss = mean_loss(engine, self._loader.validation())
-        seconds = time.perf_counter() - began
-        engine.rank.emit(Validated(job=engine.job.name, step=step, loss=loss, seconds=seconds))
+        loss, mismatched = mean_loss(engine, batch := self._loader.validation()), None
+        if isinstance(batch, PictureBatch) and step == engine.job.steps and len(batch) > 1:
+            mismatched = mean_loss(engine, batch.mismatched())
+        seconds, name = time.perf_counter() - began, engine.job.name
+        engine.rank.emit(
+            Validated(job=name, step=step, loss=loss, seconds=seconds, mismatched_loss=mismatched)
+        )
         if (
             may_export
             and spec
@@ -142,7 +156,7 @@ class RemixCallback:
 
 
 class ExamCallback:
-    """Each rank loads the whole model beside its training state."""
+    """It scores an export, which the ranks load beside their training state."""
 
     def __init__(self, engine: Engine, exam: TrainingExam) -> None:
         self._engine, self._exam = engine, exam
@@ -185,16 +199,8 @@ def mean_loss(engine: Engine, windows: Batch) -> float:
 
 
 def _export(engine: Engine, spec: Export, picked: Picked | None = None) -> None:
-    job, share = engine.job, engine_state.share_of(engine, ["weight"])
+    job, share = engine.job, engine_state.to_export(engine)
     export(spec, engine.rank, share, job.shape, job.seq_len, job.start, picked)
-
-
-def _compare_all_state(engine: Engine, step: int) -> None:
-    rank = engine.rank
-    mine = corruption.checksums(engine.replicated_tensors(with_moments=True), rank.device)
-    table = torch.zeros(rank.world, len(mine), device=rank.device)
-    table[rank.index] = mine
-    corruption.compare(replica_groups(engine.job.layout), rank.summed(table).tolist(), step)
 
 
 @contextmanager

@@ -11,10 +11,12 @@ from seatrial.backends.kernels.products import Linear
 from seatrial.core.errors import first_line
 from seatrial.core.events import Warned
 from seatrial.core.messages import tr
+from seatrial.core.shape import COLOURS
 from seatrial.distributed.rank import Rank
 from seatrial.model.decoder import Decoder
 from seatrial.model.experts import Experts
 from seatrial.training.job import TrainJob
+from seatrial.training.picture_loader import PictureBatch
 
 # Past this many graphs of one function, torch would quietly stop compiling. fp8 alone has 12.
 _MOST_GRAPHS = 64
@@ -50,6 +52,8 @@ def compile_model(model: Decoder, job: TrainJob, device: torch.device) -> None:
             unit.compile(dynamic=False)
         if isinstance(block.ffn, Experts):
             block.ffn.compile_parts()
+    for block in model.vision.blocks if job.shape.patches and job.layout.zero != 3 else ():
+        block.compile(dynamic=False)
     _warm_up(model if job.layout.zero != 3 else _one_layer_of(model, job, device), job, device)
 
 
@@ -70,14 +74,17 @@ def _without_collectives(block: nn.Module, job: TrainJob) -> list[nn.Module]:
     layout, shape = job.layout, job.shape
     if layout.zero == 3:  # a graph would keep views of its weights, which ZeRO could not free
         return []
-    if layout.tp == layout.sp == 1 and not shape.experts:
+    is_whole = layout.sequence_ranks == 1 and not job.masks_attention
+    is_dense = not isinstance(block.ffn, Experts)
+    if layout.tp == 1 and is_whole and is_dense:
         return [block]
     units = [block.get_submodule(name) for name in ("attention_norm", "ffn_norm")]
-    if layout.tp > 1 and shape.is_pangu:  # its biases' gradients are summed
-        return units
+    # The gradients of these are summed over the tensor ranks.
+    is_summed = layout.tp > 1 and (shape.has_bias("out") or shape.qk_norm or shape.kv_rank)
     attention = block.get_submodule("attention")
-    units += attention.children() if layout.sp > 1 else [attention]
-    return units if shape.experts else [*units, block.get_submodule("ffn")]
+    units += [] if is_summed else [attention] if is_whole else attention.children()
+    is_summed = layout.tp > 1 and shape.has_bias("down")
+    return [*units, block.get_submodule("ffn")] if is_dense and not is_summed else units
 
 
 def _one_layer_of(model: Decoder, job: TrainJob, device: torch.device) -> Decoder:
@@ -86,14 +93,20 @@ def _one_layer_of(model: Decoder, job: TrainJob, device: torch.device) -> Decode
         small = Decoder(job.shape, replace(model.split, layers=range(1)), model.kernels)
     for parameter in small.to(plain.DTYPES[job.precision]).parameters():
         parameter.data.zero_()
+    small.routing.start_bias(job.shape, device)
     return small
 
 
 def _warm_up(model: Decoder, job: TrainJob, device: torch.device) -> None:
-    size = (job.micro_batch, job.seq_len // job.layout.sp)
+    size = (job.micro_batch, job.seq_len // job.layout.sequence_ranks)
     x = tokens = torch.zeros(size, dtype=torch.long, device=device)
     if not model.split.is_first:
         x = next(model.parameters()).new_zeros(*size, job.shape.hidden).requires_grad_()
-    model(x, tokens).sum().backward()
+    if side := job.shape.image_size:
+        pictures = torch.zeros(len(x), side, side, COLOURS, dtype=torch.uint8)
+        captions = tokens[:, job.shape.patches - 1 :]
+        model(*PictureBatch(pictures, captions, captions == 0, 1.0).cut(device)).backward()
+    else:
+        model(x, tokens).sum().backward()
     model.zero_grad()
     model.routing.take(job.shape, device)

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from statistics import fmean
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -16,27 +17,30 @@ from torch import Tensor, nn
 from seatrial.distributed.mesh import Axis
 from seatrial.training.dataset import Example, MixSchedule, Text, TokenStream, read_examples
 from seatrial.training.job import TrainJob, Tuning
+from seatrial.training.shuffle import Shuffle, order_of
+
+_Batch = TypeVar("_Batch")
 
 
 class _Shuffled:
     """A stream's windows, in a new order each epoch."""
 
-    def __init__(self, stream: TokenStream, length: int, seed: list[int]) -> None:
-        self._stream, self._length, self._seed = stream, length, seed
+    def __init__(self, stream: TokenStream, length: int, seed: list[int], kind: Shuffle) -> None:
+        self._stream, self._length, self._seed, self._kind = stream, length, seed, kind
         self.count = (len(stream) - 1) // length
         self._epoch = -1
-        self._order: NDArray[np.int64]
+        self._order: Callable[[int], int]
         self._shift = 0
 
     def window(self, sample: int) -> NDArray[np.int64]:
         epoch, position = divmod(sample, self.count)
         if epoch != self._epoch:
             generator = np.random.default_rng([*self._seed, epoch])
-            self._epoch, self._order = epoch, generator.permutation(self.count)
+            self._epoch, self._order = epoch, order_of(self.count, generator, self._kind)
             # The tokens that fill no whole window let each epoch cut the stream elsewhere.
             spare = len(self._stream) - 1 - self.count * self._length
             self._shift = int(generator.integers(spare + 1))
-        start = int(self._order[position]) * self._length + self._shift
+        start = self._order(position) * self._length + self._shift
         return self._stream.read(start, self._length + 1)
 
 
@@ -52,6 +56,7 @@ class Batches:
                 TokenStream(job.tokens, "train", domain),
                 job.seq_len,
                 [job.seed] if domain is None else [job.seed, 1 + number, 1],
+                job.shuffle,
             )
             for number, domain in enumerate(domains)
         ]
@@ -65,10 +70,8 @@ class Batches:
         return torch.from_numpy(np.stack([self._sources[n].window(at) for n, at in turns]))
 
     def validation(self) -> Tensor:
-        job = self._job
-        return torch.from_numpy(
-            self._val.spread_windows(job.val_sequences, job.seq_len, job.layout.sp)
-        )
+        job, pieces = self._job, len(self._job.layout.sequence_pieces)
+        return torch.from_numpy(self._val.spread_windows(job.val_sequences, job.seq_len, pieces))
 
     def last_to_be_read(self, count: int) -> list[Tensor]:
         """For each domain, the windows with which its first epoch ends."""
@@ -80,19 +83,31 @@ class Batches:
         self._schedule = self._schedule.changed(step * self._job.global_batch, shares)
 
 
+class Prefetcher(Generic[_Batch]):
+    """A thread that reads the next step's batch during this one."""
+
+    def __init__(self, read: Callable[[int], _Batch]) -> None:
+        self._read, self._thread = read, ThreadPoolExecutor(1, "data loader")
+        self._ahead: dict[int, Future[_Batch]] = {}
+        self.submit, self.close = self._thread.submit, self._thread.shutdown
+
+    def take(self, step: int) -> _Batch:
+        batch = self._ahead.pop(step, None) or self.submit(self._read, step)
+        self._ahead = {step + 1: self.submit(self._read, step + 1)}
+        return batch.result()
+
+    def forget(self) -> None:
+        self._ahead = {}
+
+
 class DataLoader:
-    """The pre-training data loader. A thread prefetches this rank's part of the next batch."""
+    """The pre-training data loader. It gives this rank's part of each batch."""
 
     def __init__(self, job: TrainJob, batch: Axis, device: torch.device) -> None:
         self._batches, self._batch, self._pinned = Batches(job), batch, device.type != "cpu"
-        self._reader = ThreadPoolExecutor(1, "data loader")
-        self._ahead: dict[int, Future[Tensor]] = {}
+        self._reader = Prefetcher(self._read)
+        self.train, self.close = self._reader.take, self._reader.close
         self.validation = self._batches.validation
-
-    def train(self, step: int) -> Tensor:
-        windows = self._ahead.pop(step, None) or self._reader.submit(self._read, step)
-        self._ahead = {step + 1: self._reader.submit(self._read, step + 1)}
-        return windows.result()
 
     def first_window(self) -> Tensor:
         """The first sequence of the first batch, which is the same on every rank."""
@@ -102,15 +117,17 @@ class DataLoader:
         return self._reader.submit(self._batches.last_to_be_read, count).result()
 
     def remix(self, step: int, shares: list[float]) -> None:
-        self._ahead = {}
+        self._reader.forget()
         self._reader.submit(self._batches.remix, step, shares).result()
-
-    def close(self) -> None:
-        self._reader.shutdown()
 
     def _read(self, step: int) -> Tensor:
         windows = self._batches.train(step, self._batch.index, self._batch.size)
         return windows.pin_memory() if self._pinned else windows
+
+
+def document_starts(windows: Tensor, end: int) -> list[list[int]]:
+    """In each window's inputs. A document's end mark is its last token."""
+    return [[0, *(np.flatnonzero(row[:-2] == end) + 1).tolist()] for row in windows.numpy()]
 
 
 def padded(texts: Sequence[Text], at_least: int, device: torch.device) -> Tensor:
@@ -197,7 +214,7 @@ class ExampleBatch:
         """The whole batch's tokens and model FLOPs, without padding."""
         shape, texts = self.job.shape, [text for example in self.whole for text in example.texts]
         lengths, head = [len(text.tokens) for text in texts], 6 * shape.hidden * shape.outputs
-        blocks = sum(length * shape.layers * shape.block_flops(length) for length in lengths)
+        blocks = sum(length * shape.blocks_flops(length) for length in lengths)
         return sum(lengths), blocks + head * sum(shape.is_scorer or text.scored for text in texts)
 
 

@@ -13,15 +13,17 @@ from seatrial.backends.kernels.plain import DTYPES, clip_by
 from seatrial.core.events import Trouble
 from seatrial.distributed.mesh import mesh_of
 from seatrial.distributed.rank import Rank
-from seatrial.model.decoder import LocalParameter, Targets
+from seatrial.model.decoder import Illustrated, Targets
+from seatrial.model.parameters import LocalParameter, local_parameters
 from seatrial.training.compiling import can_compile, compile_model
-from seatrial.training.data_loader import ExampleBatch
+from seatrial.training.data_loader import ExampleBatch, document_starts
 from seatrial.training.engine_setup import build_model, import_deepspeed, start_engine
 from seatrial.training.job import TrainJob
 from seatrial.training.kernels import choose_kernels, need_of
+from seatrial.training.picture_loader import PictureBatch
 from seatrial.training.records import SPAN_PREFIX
 
-Batch = Tensor | ExampleBatch
+Batch = Tensor | ExampleBatch | PictureBatch
 Judge = Callable[[float], Trouble | None]
 """Hears the global batch's loss before the update, and may object to it."""
 
@@ -47,7 +49,7 @@ class Engine:
         need = need_of(job, self.mesh.split, self.compiled)
         kernels, self.kernel_names = choose_kernels(job, rank, need)
         self.model = build_model(job, self.mesh, rank.device, kernels)
-        self.local_parameters = list(self.model.local_parameters())
+        self.local_parameters = list(local_parameters(self.model))
         if self.compiled:
             compile_model(self.model, job, rank.device)
         self.deepspeed, self.adam = start_engine(self.model, job, self.mesh, rank.device)
@@ -57,6 +59,8 @@ class Engine:
             self._judged_model_step
         )
         self.adam.step = self._adam_step_if_sound  # type: ignore[method-assign, assignment]
+        self.before_update: list[Callable[[], None]] = []
+        self.after_update: list[Callable[[], None]] = []
         self._judge: Judge | None = None
         self._objection: Trouble | None = None
         self._losses: list[Tensor] = []
@@ -94,6 +98,7 @@ class Engine:
         x, targets = self._cut(windows)
         # DeepSpeed's `eval_batch` wants whole micro-batches, and equally many on each rank.
         if not split.is_first:
+            assert isinstance(x, Tensor)
             x = x.new_empty((*x.shape, self.job.shape.hidden), dtype=DTYPES[self.job.precision])
             dist.recv(x, group=split.stage.group, group_src=split.stage.index - 1)
         self.model.eval()
@@ -105,16 +110,6 @@ class Engine:
             return 0.0
         return output.item() * len(windows) / (split.tensor.size * split.sequence.size)
 
-    def replicated_tensors(self, with_moments: bool) -> list[list[Tensor]]:
-        """What every replica holds alike: the dense weights, then the experts'."""
-        groups: list[list[Tensor]] = [[], []]
-        for local in self.local_parameters:
-            groups[local.is_expert].append(local.parameter)
-            if with_moments and not self.zero:
-                moments = self.adam.state[local.parameter]
-                groups[local.is_expert] += [moments["exp_avg"], moments["exp_avg_sq"]]
-        return groups
-
     def close(self) -> None:
         self.deepspeed.destroy()
         # It keeps these in globals, where the worker's next job would find them.
@@ -123,15 +118,20 @@ class Engine:
         groups._EXPERT_PARALLEL_GROUP.clear()
         groups._EXPERT_DATA_PARALLEL_GROUP.clear()
 
-    def _cut(self, windows: Batch) -> tuple[Tensor, Targets]:
-        """This sequence rank's inputs and targets."""
-        if isinstance(windows, ExampleBatch):
+    def _cut(self, windows: Batch) -> tuple[Tensor | Illustrated, Targets]:
+        """This sequence rank's inputs and targets. The passes must run in the order of the cuts."""
+        if not isinstance(windows, Tensor):
             return windows.cut(self.rank.device)
-        mine = self.mesh.split.sequence.share(windows.shape[1] - 1)
-        windows = windows[:, mine.start : mine.stop + 1].to(self.rank.device, non_blocking=True)
-        return windows[:, :-1], windows[:, 1:]
+        if self.job.document_end is not None:
+            self.model.documents.append(document_starts(windows, self.job.document_end))
+        spans = self.mesh.split.spans(windows.shape[1] - 1)
+        own = [
+            windows[:, one.start : one.stop + 1].to(self.rank.device, non_blocking=True)
+            for one in spans
+        ]
+        return torch.cat([one[:, :-1] for one in own], 1), torch.cat([one[:, 1:] for one in own], 1)
 
-    def _accumulate(self, tokens: Tensor, targets: Targets) -> None:
+    def _accumulate(self, tokens: Tensor | Illustrated, targets: Targets) -> None:
         loss = self.deepspeed(tokens, targets)
         self._losses.append(loss.detach())
         self.deepspeed.backward(loss)  # it divides by the accumulation steps
@@ -143,7 +143,11 @@ class Engine:
             losses = self.deepspeed.fwd_outputs if stages > 1 else self._losses
             mine = torch.stack(losses).float().mean().item() if self.mesh.split.is_last else 0.0
             self._objection = self._judge(self.rank.total([mine * stages / self.rank.world])[0])
+        for action in self.before_update:
+            action()
         self._model_step(*arguments)
+        for action in self.after_update:
+            action()
 
     def _adam_step_if_sound(self) -> None:
         """ZeRO calls this for each group of weights. In bf16 it lets a NaN through."""

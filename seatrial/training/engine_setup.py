@@ -12,6 +12,7 @@ from torch import nn
 from seatrial.backends.kernels.plain import DTYPES, Kernels
 from seatrial.distributed.mesh import Mesh
 from seatrial.model.decoder import Decoder
+from seatrial.model.parameters import local_parameters
 from seatrial.training.job import TrainJob
 
 
@@ -81,7 +82,7 @@ def deepspeed_config(job: TrainJob, device: torch.device) -> dict[str, Any]:
         optimization["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type != "cpu"}
     return {
         # Sequence ranks are given to it as data ranks. Told of them, it sums their gradients.
-        "train_batch_size": job.global_batch * layout.sp,
+        "train_batch_size": job.global_batch * layout.sequence_ranks,
         "train_micro_batch_size_per_gpu": job.micro_batch,
         # Unless told, it clips at 1.0. Without ZeRO we clip, because its norm misses weights.
         "gradient_clipping": job.optimizer.clip if zero else 0.0,
@@ -115,6 +116,7 @@ def build_model(job: TrainJob, mesh: Mesh, device: torch.device, kernels: Kernel
         model.to(device, dtype)
     for parameter in model.parameters():
         parameter.data.zero_()
+    model.routing.start_bias(job.shape, device)
     return model
 
 
@@ -124,7 +126,7 @@ def start_engine(
     deepspeed = import_deepspeed()
     module, groups = (_pipeline(model, mesh), None) if job.layout.pp > 1 else (model, _Groups(mesh))
     experts = _announce_experts(model, mesh) if job.layout.ep > 1 else None
-    for local in model.local_parameters():
+    for local in local_parameters(model):
         # These decide which ranks count a weight in the gradient norm.
         vars(local.parameter).update(
             model_parallel=bool(local.shard), ds_pipe_replicated=local.is_copy
@@ -133,7 +135,7 @@ def start_engine(
     engine, *_ = deepspeed.initialize(
         model=module, optimizer=adam, mpu=groups, config=deepspeed_config(job, device)
     )
-    if job.layout.dp * job.layout.sp == 1 and not job.layout.zero_stage(job.precision):
+    if job.layout.data_ranks == 1 and not job.layout.zero_stage(job.precision):
         # It would copy every gradient twice, to average it over one rank.
         engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False
     return engine, adam
@@ -161,7 +163,7 @@ def _pipeline(model: Decoder, mesh: Mesh) -> Any:
         partition_method="uniform",
     )
     if model.shape.is_tied:
-        tied = [h.parameter for h in model.local_parameters() if h.name == "embed.weight"]
+        tied = [h.parameter for h in local_parameters(model) if h.name == "embed.weight"]
         pipeline.get_tied_weights_and_groups = lambda: [
             (_with_gradient(weight), mesh.ends.group) for weight in tied
         ]
@@ -180,7 +182,7 @@ def _announce_experts(model: Decoder, mesh: Mesh) -> str:
     name = f"ep_size_{mesh.split.expert.size}"
     deepspeed.utils.groups._EXPERT_PARALLEL_GROUP[name] = mesh.split.expert.group
     deepspeed.utils.groups._EXPERT_DATA_PARALLEL_GROUP[name] = mesh.expert_data.group
-    for local in model.local_parameters():
+    for local in local_parameters(model):
         if local.is_expert:
             vars(local.parameter).update(allreduce=False, group_name=name)
 
@@ -202,9 +204,8 @@ def _adamw(model: Decoder, job: TrainJob, experts: str | None) -> torch.optim.Ad
     # The backend's, because an AdamW named in DeepSpeed's config compiles another op.
     spec = job.optimizer
     groups: dict[str, dict[str, Any]] = {}
-    for local in model.local_parameters():
-        # Under ZeRO-3 a parameter has no shape of its own.
-        is_matrix = len(getattr(local.parameter, "ds_shape", local.parameter.shape)) > 1
+    for local in local_parameters(model):
+        is_matrix = len(local.size) > 1
         name = experts if experts and local.is_expert else "matrices" if is_matrix else "vectors"
         new = {"name": name, "moe": name == experts, "weight_decay": spec.weight_decay * is_matrix}
         groups.setdefault(name, new | {"params": []})["params"].append(local.parameter)

@@ -20,12 +20,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
-from seatrial.checkpoint.manifest import COPY
 from seatrial.core.writing import write_atomically
 from seatrial.distributed.collectives import gathered
+from seatrial.distributed.pieces import Piece
+from seatrial.model.parameters import tensor_sizes
 from seatrial.training import engine_state
 from seatrial.training.data_loader import DataLoader
-from seatrial.training.engine import Engine
+from seatrial.training.engine import Batch, Engine
+from seatrial.training.picture_loader import PictureLoader
 from seatrial.training.records import SUMS, Fingerprint, LayerPrint, Sketch
 
 # This and the signs are part of the fingerprint's format.
@@ -34,14 +36,17 @@ _WEIGHTS, _OUTPUT, _GRADIENT = range(3)
 _TRIES_AT_A_LOSS_SCALE = 40
 
 
-def take_fingerprint(engine: Engine, loader: DataLoader, file: Path) -> float | None:
+def take_fingerprint(
+    engine: Engine, loader: DataLoader | PictureLoader, file: Path
+) -> float | None:
     """On a CPU, also gives the GiB that the fullest rank's tensors took during the pass."""
     job = engine.job
     names = ["embedding", *(f"layer {n}" for n in range(job.shape.layers)), "head"]
+    names = ["vision encoder"] * bool(job.shape.patches) + names
     table = torch.zeros(len(names), 3, 1 + SUMS, device=engine.rank.device)
 
-    def add(layer: int, what: int, tensor: Tensor, salt: str) -> None:
-        table[layer, what] += _sketch(tensor.to(table.device), salt)
+    def add(layer: str, what: int, tensor: Tensor, salt: str, start: int = 0) -> None:
+        table[names.index(layer), what] += _sketch(tensor.to(table.device), salt, start)
 
     outcomes = []
 
@@ -56,15 +61,12 @@ def take_fingerprint(engine: Engine, loader: DataLoader, file: Path) -> float | 
         first_pass()
     outcome = outcomes[-1]
     clipped_by = max(1.0, (outcome.grad_norm + 1e-6) / job.optimizer.clip)
-    for key, tensor in engine_state.share_of(engine, ["weight", "exp_avg"]):
-        part, _, name = key.partition("/")
-        if name.endswith(COPY):
-            continue
-        layer = _layer_of(name, len(names))
-        if part == "weight":
-            add(layer, _WEIGHTS, tensor, name)
-        else:
-            add(layer, _GRADIENT, tensor * (clipped_by / (1 - job.optimizer.beta1)), name)
+    sizes = tensor_sizes(job.shape)
+    for piece, tensor in engine_state.share_of(engine, "weight").items():
+        add(_layer_of(piece.name), _WEIGHTS, *_in_place(piece, tensor, sizes[piece.name]))
+    for piece, tensor in engine_state.share_of(engine, "exp_avg").items():
+        gradient = tensor * (clipped_by / (1 - job.optimizer.beta1))
+        add(_layer_of(piece.name), _GRADIENT, *_in_place(piece, gradient, sizes[piece.name]))
     _sketch_outputs(engine, loader.first_window(), add)
     engine_state.forget_moments(engine)
     engine.model.routing.take(job.shape, engine.rank.device)
@@ -81,21 +83,30 @@ def take_fingerprint(engine: Engine, loader: DataLoader, file: Path) -> float | 
     return None if peak_bytes is None else engine.rank.highest(peak_bytes / 2**30)
 
 
+def _in_place(piece: Piece, tensor: Tensor, size: tuple[int, ...]) -> tuple[Tensor, str, int]:
+    """Its whole rows, with zeros for other ranks' columns; its name; and where those start."""
+    width = math.prod(size[1:])
+    rows = F.pad(tensor, (piece.columns.start, width - piece.columns.stop))
+    return rows, piece.name, piece.rows.start * width
+
+
 def _sketch_outputs(
-    engine: Engine, window: Tensor, add: Callable[[int, int, Tensor, str], None]
+    engine: Engine, window: Batch, add: Callable[[str, int, Tensor, str], None]
 ) -> None:
     """Every data rank reads the same sequence, and the first of each stage speaks for them."""
     model, mesh = engine.model, engine.mesh
     speaks = mesh.data.index == mesh.split.tensor.index == 0
-    last = model.shape.layers + 1
+    places = engine.job.layout.sequence_pieces
 
-    def note(layer: int, _module: nn.Module, _inputs: object, output: Tensor) -> None:
-        whole = torch.cat(gathered(output, mesh.split.sequence), dim=1)
+    def note(layer: str, _module: nn.Module, _inputs: object, output: Tensor) -> None:
+        pieces = torch.cat(gathered(output, mesh.split.sequence), dim=1).chunk(len(places), dim=1)
         if speaks:
+            whole = torch.cat([pieces[places.index(n)] for n in range(len(places))], dim=1)
             add(layer, _OUTPUT, whole, "output")
 
-    modules = {1 + int(number): block for number, block in model.blocks.items()}
-    modules |= {0: model.embed} if mesh.split.is_first else {}
+    modules = {f"layer {number}": block for number, block in model.blocks.items()}
+    modules |= {"embedding": model.embed} if mesh.split.is_first else {}
+    modules |= {"vision encoder": model.vision} if model.shape.patches else {}
     hooks = [module.register_forward_hook(partial(note, n)) for n, module in modules.items()]
     try:
         loss = engine.rank.total([engine.summed_loss(window)])[0] / mesh.batch.size
@@ -103,22 +114,23 @@ def _sketch_outputs(
         for hook in hooks:
             hook.remove()
     if engine.rank.index == 0:  # the logits are never whole, so the loss stands for them
-        add(last, _OUTPUT, torch.tensor([loss]), "output")
+        add("head", _OUTPUT, torch.tensor([loss]), "output")
 
 
-def _layer_of(name: str, layers: int) -> int:
+def _layer_of(name: str) -> str:
     owner, _, rest = name.partition(".")
     if owner == "blocks":
-        return 1 + int(rest.partition(".")[0])
-    return layers - 1 if owner in ("norm", "head") else 0
+        return f"layer {rest.partition('.')[0]}"
+    return {"norm": "head", "head": "head", "vision": "vision encoder"}.get(owner, "embedding")
 
 
-def _sketch(tensor: Tensor, salt: str) -> Tensor:
-    """The squared norm, then the projection. Both add up over a layer's tensors."""
-    flat = tensor.detach().flatten().float()
-    rows = F.pad(flat, (0, -len(flat) % _PERIOD)).view(-1, _PERIOD)
+def _sketch(tensor: Tensor, salt: str, start: int) -> Tensor:
+    """The squared norm, then the projection. Both add up over a layer's pieces of tensors."""
+    flat, (before, offset) = tensor.detach().flatten().float(), divmod(start, _PERIOD)
+    rows = F.pad(flat, (offset, -(offset + len(flat)) % _PERIOD)).view(-1, _PERIOD)
+    signs = _signs(f"rows of {salt}", before + len(rows))[before:]
     # No matmul here: a backend might round its inputs.
-    folded = (rows * _signs(f"rows of {salt}", len(rows)).to(flat.device)[:, None]).sum(0)
+    folded = (rows * signs.to(flat.device)[:, None]).sum(0)
     sums = (folded * _signs(salt, _PERIOD).to(flat.device)).view(-1, SUMS).sum(0)
     return torch.cat([flat.square().sum()[None], sums])
 

@@ -16,6 +16,7 @@ from seatrial.evaluation.job import TrainingExam
 from seatrial.health.faults import Fault, FaultSpec
 from seatrial.model.config import NoiseSpec
 from seatrial.training.dataset import MixLimits
+from seatrial.training.shuffle import Shuffle
 
 KERNELS_FILE = "kernels.json"
 
@@ -87,6 +88,9 @@ class TrainJob(Spec):
     """The domains' shares. Without it, the split is read as one stream."""
     remix: MixLimits | None = None
     """Within these, the shares are adjusted as it trains."""
+    shuffle: Shuffle = "table"
+    document_end: CountOrZero | None = None
+    """With it, a token sees nothing before the last token of this id."""
     noise: NoiseSpec = NoiseSpec()
     trunk: Trunk | None = None
     start: Path | None = None
@@ -132,10 +136,9 @@ class TrainJob(Spec):
         return self.trunk.fork if self.trunk else self.steps
 
     @property
-    def check_replicas_every(self) -> int:
-        """Steps between checks for corruption. 0 if no two ranks hold the same weights."""
-        has_replicas = self.layout.dp * self.layout.sp > 1 and self.layout.zero != 3
-        return self.faults.check_every if self.faults and has_replicas else 0
+    def masks_attention(self) -> bool:
+        is_windowed = (self.shape.window or self.seq_len) < self.seq_len
+        return is_windowed or self.layout.cp > 1 or self.document_end is not None
 
     @property
     def profiled_steps(self) -> range:

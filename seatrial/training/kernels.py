@@ -54,8 +54,8 @@ def offered_kernels(backend: Backend, need: Need) -> list[Kernel]:
 
 def need_of(job: TrainJob, split: Split, is_compiled: bool) -> Need:
     shape, tensor = job.shape, split.tensor
-    heads = shape.heads // tensor.size // split.sequence.size
-    kv_heads = shape.kv_heads // tensor.size // split.sequence.size
+    heads = shape.heads // tensor.size // split.ulysses.size
+    kv_heads = shape.kv_heads // tensor.size // split.ulysses.size
     return Need(
         precision=job.precision,
         seq_len=job.seq_len,
@@ -67,7 +67,7 @@ def need_of(job: TrainJob, split: Split, is_compiled: bool) -> Need:
         head_size=shape.head_size,
         experts=shape.experts // split.expert.size,
         is_compiled=is_compiled,
-        is_ragged=job.tuning is not None,
+        is_ragged=job.tuning is not None or job.document_end is not None,
     )
 
 
@@ -103,6 +103,7 @@ def _kinds_in(job: TrainJob) -> list[Kind]:
         "norm": shape.is_pangu,
         "rope": shape.is_pangu,
         "swiglu": not shape.is_gated,
+        "masked_attention": not job.masks_attention,
         "loss": job.tuning is not None,
         "grouped_matmul": not shape.experts,
     }

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
@@ -15,11 +16,9 @@ from torch.profiler import profile, record_function, supported_activities
 from seatrial.checkpoint.checkpointer import Checkpointer
 from seatrial.core.events import Finished, Ready, RolledBack, Routing, Step, Trouble, Warned
 from seatrial.core.messages import tr
-from seatrial.distributed.mesh import replica_groups
 from seatrial.distributed.rank import Rank
-from seatrial.health import corruption
 from seatrial.health.guard import LossGuard
-from seatrial.health.injection import FaultInjector
+from seatrial.health.injection import FaultInjector, Targets
 from seatrial.health.stragglers import StragglerWatch
 from seatrial.model.config import NoiseSpec
 from seatrial.training import engine_state
@@ -31,16 +30,18 @@ from seatrial.training.callbacks import (
     ValidationCallback,
     export_model,
 )
-from seatrial.training.data_loader import DataLoader, ExampleBatch, ExampleLoader
+from seatrial.training.corruption_watch import CorruptionWatch
+from seatrial.training.data_loader import DataLoader, ExampleBatch, ExampleLoader, document_starts
 from seatrial.training.engine import Batch, Engine, Outcome
 from seatrial.training.fingerprint import take_fingerprint
 from seatrial.training.job import TrainJob, lr_at
 from seatrial.training.measuring import DeviceMonitor, find_peak, warn_of_other_use
+from seatrial.training.picture_loader import PictureLoader
 from seatrial.training.records import SPAN_PREFIX, trace_file
 
 Ending = Literal["ok", "diverged", "interrupted"]
-# The columns of the table to which each rank adds its row at each step. The checksums follow.
-_LOSS, _STOP, _WATTS, _DATA, _COMPUTE = range(5)
+# The columns of the table to which each rank adds its row at each step.
+_LOSS, _STOP, _WATTS, _DATA, _COMPUTE, _MASKED, _CORRUPTION = range(7)
 _RUN_OVER_PROBE = 8
 
 
@@ -77,10 +78,10 @@ class Trainer:
         self.monitor = stack.enter_context(closing(DeviceMonitor(rank)))
         self.engine = engine = stack.enter_context(closing(Engine(job, rank)))
         batch = engine.mesh.batch
-        loader = (
+        loader: ExampleLoader | PictureLoader | DataLoader = (
             ExampleLoader(job, batch.index, batch.size)
             if job.tuning
-            else DataLoader(job, batch, rank.device)
+            else (PictureLoader if job.shape.patches else DataLoader)(job, batch, rank.device)
         )
         self.loader = stack.enter_context(closing(loader))
         self.checkpointer = None
@@ -88,21 +89,29 @@ class Trainer:
             self.checkpointer = stack.enter_context(closing(Checkpointer(spec, rank, job.name)))
 
         self.guard = LossGuard(job.faults)
+        self.watch = None
+        if job.faults and job.faults.check_every:
+            self.watch = CorruptionWatch(engine, job.faults.check_every, job.faults.check_share)
         self.injector = FaultInjector(
             [fault for fault in job.drill if fault.rank % rank.world == rank.index],
             rank.index,
-            engine.model,
-            engine.replicated_tensors(with_moments=False)[0],
-            self.checkpointer.newest if self.checkpointer else lambda: None,
+            Targets(
+                engine.model,
+                self.watch.watched if self.watch else list,
+                engine.before_update,
+                engine.after_update,
+                self.checkpointer.newest if self.checkpointer else lambda: None,
+            ),
             is_pure_pipeline=job.layout.pp == job.ranks,
         )
         self.stragglers = None
-        # Ranks that outnumber a host's cores take turns, so their times say nothing.
-        if job.faults and rank.slots <= rank.backend.host_threads():
+        # Ranks that outnumber a host's cores take turns, so their times say nothing. Nor do they
+        # where each rank's documents give it other work.
+        if job.faults and rank.slots <= rank.backend.host_threads() and job.document_end is None:
             self.stragglers = StragglerWatch(job.layout.pp, job.faults.straggler_ratio)
 
         self.saving = (
-            CheckpointCallback(engine, self.checkpointer, self.guard, self.injector)
+            CheckpointCallback(engine, self.checkpointer, self.guard, self.injector, self.watch)
             if self.checkpointer
             else None
         )
@@ -145,8 +154,10 @@ class Trainer:
     def _start(self) -> int:
         """Returns the step that the weights hold."""
         job, step, tensor_gib = self.job, self._load(), None
-        if step == 0 and job.fingerprint and isinstance(self.loader, DataLoader):
+        if step == 0 and job.fingerprint and not isinstance(self.loader, ExampleLoader):
             tensor_gib = take_fingerprint(self.engine, self.loader, job.fingerprint)
+            if self.watch:
+                self.watch.seal(step)
         self.rank.emit(
             Ready(
                 job=job.name,
@@ -155,6 +166,7 @@ class Trainer:
                 compiled=self.engine.compiled,
                 kernels=self.engine.kernel_names.describe(),
                 tensor_gib=tensor_gib,
+                watches_corruption=bool(self.watch),
             )
         )
         if step == 0 and job.start:
@@ -173,7 +185,10 @@ class Trainer:
             self.guard.resume(position.recent_losses, position.passed_over)
         else:
             self.guard.resume()
-        return manifest.step if manifest else 0
+        step = manifest.step if manifest else 0
+        if self.watch:
+            self.watch.seal(step)
+        return step
 
     def _step(self, step: int) -> tuple[Step, bool]:
         """One timed step, as an event for all the ranks, and whether any was asked to stop."""
@@ -194,7 +209,10 @@ class Trainer:
             routing = (
                 [engine.model.routing.take(job.shape, rank.device)] if job.shape.experts else []
             )
-            totals = rank.summed(torch.cat([one.flatten() for one in (table, *routing)])).cpu()
+            totals = rank.summed(torch.cat([one.flatten() for one in (table, *routing)]))
+            if routing and outcome.applied:
+                engine.model.routing.balance(job.shape, totals[table.numel() :].view_as(routing[0]))
+            totals = totals.cpu()
             rank.backend.synchronize()
             seconds = time.perf_counter() - began
         rank.heartbeat.stepped(seconds)
@@ -221,6 +239,9 @@ class Trainer:
             notes = {name: one / count for name, one in zip(batch.notes, sums, strict=True)}
             tokens, flops = batch.work
             event = event.model_copy(update={"tokens": tokens, "flops": flops, "notes": notes})
+        elif job.document_end is not None:
+            needed = job.shape.flops_per_token(job.seq_len) - table[:, _MASKED].mean().item()
+            event = event.model_copy(update={"flops": round(needed * job.tokens_per_step)})
         return event, bool(stops)
 
     def _compute(
@@ -235,10 +256,8 @@ class Trainer:
             torch.manual_seed(
                 hash((job.seed, step, engine.mesh.data.index, engine.mesh.split.stage.index))
             )
-        checksums = []
-        if job.check_replicas_every and step % job.check_replicas_every == 0:
-            weights = engine.replicated_tensors(with_moments=False)
-            checksums.append(corruption.checksums(weights, rank.device))
+        if self.watch:
+            self.watch.begin(step)
         engine.model.noise = job.noise
         outcome = engine.step(
             batch, lr, partial(self.guard.objection, step) if job.faults else None
@@ -249,15 +268,14 @@ class Trainer:
         self.injector.stretch(time.perf_counter() - began - waited)
         compute_seconds = time.perf_counter() - began - waited
         own = [self.must_stop(), self.monitor.take_watts(), data_seconds, compute_seconds]
-        return outcome, torch.cat(
-            [outcome.loss.reshape(1), outcome.loss.new_tensor(own), *checksums]
-        )
+        own.append(_masked_flops(job, batch))
+        checks = [self.watch.row()] if self.watch else []
+        return outcome, torch.cat([outcome.loss.reshape(1), outcome.loss.new_tensor(own), *checks])
 
     def _check_ranks(self, step: int, table: Tensor) -> None:
         """For silent corruption and stragglers."""
-        if table.shape[1] > _COMPUTE + 1:
-            replicas = replica_groups(self.job.layout)
-            corruption.compare(replicas, table[:, _COMPUTE + 1 :].tolist(), step)
+        if self.watch:
+            self.watch.judge(table[:, _CORRUPTION:])
         named = self.stragglers.add(table[:, _COMPUTE].tolist()) if self.stragglers else {}
         for slow, ratio in named.items():
             message = tr(
@@ -283,6 +301,8 @@ class Trainer:
     def _finish(self) -> Ending:
         job = self.job
         self._await_checkpoint()
+        if self.watch:
+            self.watch.check_now()
         if not math.isfinite(self.validation.validate(job.steps)):
             return "diverged"
         self.rank.heartbeat.stop_stepping()
@@ -308,8 +328,18 @@ def _traced(folder: Path | None, rank: Rank, step: int) -> Iterator[None]:
     rank.barrier()
 
 
+def _masked_flops(job: TrainJob, batch: Batch) -> float:
+    """A token's FLOPs that the documents' masks spare. Counting those would flatter the MFU."""
+    if job.document_end is None or not isinstance(batch, Tensor):
+        return 0.0
+    rows, attention = document_starts(batch, job.document_end), job.shape.all_attention_flops
+    lengths = [stop - start for row in rows for start, stop in pairwise([*row, job.seq_len])]
+    return attention(job.seq_len) - sum(n * attention(n) for n in lengths) / sum(lengths)
+
+
 def _routing(table: Tensor) -> Routing:
     """From the ranks' summed `RoutingRecord`s. Ratios cancel what several ranks counted alike."""
+    table = table[table[:, 0] > 0]  # without the dense layers
     (sequences, balance, drops), load = table[:, :3].sum(0), table[:, 3:]
     shares = load / load.sum(1, keepdim=True)
     return Routing(

@@ -20,8 +20,7 @@ from seatrial.core.secrets import redacted
 from seatrial.core.spec import Record
 from seatrial.core.store import key_of
 from seatrial.core.writing import sha256_of, write_atomically
-from seatrial.stages.data.corpus import corpus_hash, find_corpora
-from seatrial.stages.data.stage import files_hashes
+from seatrial.stages.data.stage import files_hashes, source_hash
 from seatrial.stages.data.tokenizer import load_tokenizer
 from seatrial.stages.evaluate import exam_hash, find_model, load_exam
 from seatrial.stages.posttrain.stage import inputs_hashes
@@ -42,6 +41,7 @@ _FREE_KEYS = (
     "report.",
     "eval.batch_tokens",
     "eval.ranks",
+    "eval.shard",
     "data.workers",
     "data.scheduler",
     "data.strict",
@@ -124,9 +124,7 @@ def _inputs_hash(request: Request) -> str:
     spec = request.spec
     parts = []
     if "data" in request.stages and (spec.data.path or spec.data.extra):
-        parts.append(
-            corpus_hash(find_corpora([spec.data.path, *spec.data.extra], spec.data.exclude))
-        )
+        parts.append(source_hash(spec.data))
     if "data" in request.stages and spec.data.tokenizer:
         parts.append(load_tokenizer(spec.data.tokenizer).tokenizer.to_str())
     if "data" in request.stages:

@@ -24,7 +24,7 @@ from seatrial.stages.train.spec import TrainSpec
 from seatrial.trial.spec import Request, TrialSpec
 
 _USUAL_SEQ_LEN, _USUAL_TOKENS_A_STEP = 4096, 4_000_000
-_SPLIT = {"dp", "tp", "pp", "sp", "ep"}
+_SPLIT = {"dp", "tp", "pp", "sp", "cp", "ep"}
 
 
 def dry_run(
@@ -36,7 +36,7 @@ def dry_run(
     has_ranks = not is_search or (fixed.keys() & _SPLIT and not spec.plan.choose)
     devices = spec.plan.devices or (spec.parallel.ranks if has_ranks else profile.devices_per_node)
     # The demo's sequence and batch would make nonsense of a cluster's plan.
-    has_sizes = profile.is_host or request.user_set("preset") or spec.recipe
+    has_sizes = profile.is_host or bool({"preset", "workload"} & request.typed_keys) or spec.recipe
     seq_len, batch, batch_is_fixed = train.seq_len, train.global_batch, True
     if not (has_sizes or request.user_set("train.seq_len")):
         seq_len = spec.model.context or spec.model.positions or _USUAL_SEQ_LEN
@@ -219,6 +219,8 @@ def _finished(spec: TrialSpec, found: list[Estimate], out: Path, sink: Sink) -> 
                 )
             )
         )
+    if spec.train.mask_documents:
+        sink(Notice(tr("The plan prices attention in full. Masked documents make a step shorter.")))
     if not spec.plan.tokens:
         return planned
     mtbf_hours = spec.projection.device_mtbf_hours

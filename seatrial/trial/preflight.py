@@ -4,8 +4,8 @@ from pathlib import Path
 
 from seatrial.backends.profiles import find_profile
 from seatrial.backends.registry import find_hardware, load_backend
+from seatrial.checkpoint.durable import check_durable
 from seatrial.checkpoint.manifest import CheckpointSpec
-from seatrial.checkpoint.tiers import check_durable
 from seatrial.core.errors import BadInput
 from seatrial.core.spec import changed
 from seatrial.core.writing import check_writable
@@ -21,6 +21,7 @@ from seatrial.stages.posttrain.stage import check_posttraining
 from seatrial.stages.scaling.stage import check_scaling
 from seatrial.stages.speedup import variants
 from seatrial.stages.train.setup import check_training, precision_for
+from seatrial.trial.continuing import check_init
 from seatrial.trial.inputs import (
     doctor_ranks,
     exam_probes,
@@ -59,6 +60,10 @@ def check_request(request: Request) -> None:
         find_profile(spec.device.name)
     if "speedup" in stages and spec.cluster.capabilities.emulates:
         raise BadInput("backend={} has no speed of its own. Set backend=cpu.", spec.backend.name)
+    if request.trains and spec.train.init:
+        check_init(spec)
+    if request.trains and spec.model.image_size:
+        _check_pictures(request)
     if request.trains:
         _check_layouts(request)
     if "doctor" in stages:
@@ -70,7 +75,7 @@ def check_request(request: Request) -> None:
     if "train" in stages and not spec.train.export:
         _check_none_needs_the_model(request)
     if request.command == "drill":
-        kinds_for(spec.drill, spec.parallel, spec.faults)
+        kinds_for(spec.drill, spec.parallel, spec.faults, spec.train.mask_documents)
     if "scaling" in stages:
         check_scaling(spec.scaling, spec.model, spec.train, vocab_of(spec))
     if "pilot" in stages:
@@ -131,8 +136,27 @@ def _check_none_needs_the_model(request: Request) -> None:
         )
 
 
+def _check_pictures(request: Request) -> None:
+    spec = request.spec
+    for_text = {
+        f"{stage}.enabled": stage in request.stages for stage in ("scaling", "pilot", "posttrain")
+    }
+    for_text |= {"eval.enabled": "eval" in request.stages, "eval.every": bool(spec.eval.every)}
+    for_text |= {
+        "train.mix": bool(spec.train.mix),
+        "train.mask_documents": spec.train.mask_documents,
+    }
+    for key in (key for key, is_set in for_text.items() if is_set):
+        raise BadInput("{} is for models of text alone, and this one reads pictures. Drop it.", key)
+
+
 def _check_tiers(spec: CheckpointSpec) -> None:
-    if spec.local:
+    if spec.per_node and not (spec.local and spec.durable):
+        raise BadInput(
+            "checkpoint.per_node=true needs a folder on each node, and copies that outlive a lost "
+            "one. Set checkpoint.local and checkpoint.durable."
+        )
+    if spec.local and not spec.per_node:
         check_writable(spec.local, "checkpoint.local")
     if spec.durable:
         check_durable(spec.durable)

@@ -22,10 +22,13 @@ from seatrial.stages.scaling.law import MAX_FRESH_EPOCHS, Law, forecast_of
 from seatrial.stages.scaling.stage import best_shape
 from seatrial.stages.train.setup import Setup, as_piloted, precision_for, usual_lr
 from seatrial.stages.verdict.runs import Run
+from seatrial.training.shuffle import Shuffle
 from seatrial.trial.baseline import check_recipe
 from seatrial.trial.spec import Request, TrialSpec
 
 _BATCH = "train.global_batch"
+# Of the rate that suits random weights: about where a trained model's schedule ended.
+_OF_A_TRAINED_MODEL = 0.1
 _FORECASTS = (
     ("scaling/predicted_loss", "train/val_loss", "scaling/prediction_error"),
     ("scaling/predicted_bits_per_byte", "eval/bits_per_byte", "scaling/bits_per_byte_error"),
@@ -46,6 +49,7 @@ _LEFT = (
         "eval.model",
         "eval.batch_tokens",
         "eval.ranks",
+        "eval.shard",
         "eval.step",
         "posttrain.micro_batch",
         "posttrain.synthesis.endpoint",  # a key goes only to a host that its owner names
@@ -64,8 +68,10 @@ class Recipe(Record):
     global_batch: int | None = None
     mix: str | None = None
     """These two, where the pilots chose them."""
+    shuffle: Shuffle = "table"
 
     def applied_to(self, setup: Setup) -> Setup:
+        setup = replace(setup, train=setup.train.model_copy(update={"shuffle": self.shuffle}))
         return _piloted(setup, self.global_batch, self.mix)
 
 
@@ -100,7 +106,8 @@ def decide(
     batch, mix = (pilots.global_batch, pilots.mix) if pilots else (None, None)
     setup = _piloted(setup, batch, mix)
     train, steps = setup.train, setup.full_steps(shape)
-    lr = train.lr or (pilots.lr if pilots else usual_lr(shape.hidden))
+    lr = pilots.lr if pilots else usual_lr(shape.hidden)
+    lr = train.lr or (float(f"{lr * _OF_A_TRAINED_MODEL:.2g}") if train.init else lr)
     precision = precision_for(train, setup.cluster)
 
     def choice(key: str, value: int | float | str, otherwise: Origin) -> tuple[str, Choice]:
@@ -118,6 +125,7 @@ def decide(
         choice("train.lr", lr, "pilot" if pilots else "default"),
         choice(_BATCH, train.global_batch, "pilot" if batch else "default"),
         *([choice("train.mix", train.mix, "pilot")] if train.mix else []),
+        *([choice("train.shuffle", setup.shuffle, "default")] if setup.shuffle != "table" else []),
         choice("train.precision", precision, "default"),
         choice("parallel.zero", setup.layout.zero_stage(precision), "default"),
     ]
@@ -146,6 +154,7 @@ def decide(
         forecast=forecast,
         global_batch=batch,
         mix=mix,
+        shuffle=setup.shuffle,
     )
 
 
@@ -236,7 +245,8 @@ def _exam_of(request: Request, values: dict[str, Any]) -> object:
 
 def _groups_that_agree(request: Request, run: Run) -> set[str]:
     """Typing the run's own `model=` or `data=` again leaves its derived values in force."""
-    model = {f"model.{key}": value for key, value in request.spec.model if value is not None}
+    own = request.spec.model.model_dump(mode="json")
+    model = {f"model.{key}": value for key, value in own.items() if value is not None}
     groups = {"model": model, "data": {"data.source": request.spec.data.source}}
     return {name for name, values in groups.items() if values.items() <= run.settings.items()}
 

@@ -34,6 +34,11 @@ FAULTS = {
     "no eps": ("norm", lambda x, weight, _: plain.norm(x, weight, 0.0)),
     "no bias": ("linear", lambda x, weight, bias: F.linear(x, weight, bias * 0)),
     "turned backward": ("rope", lambda x, cos, sin: plain.rope(x, cos, -sin)),
+    "a window one key too long": (
+        "masked_attention",
+        lambda q, k, v, window: plain.masked_attention(q, k, v, window and window + 1),
+    ),
+    "a mask from the first key": ("masked_attention", lambda q, k, v, _: plain.attention(q, k, v)),
     "heads in turn": ("attention", lambda q, k, v: plain.attention(q, k.flip(2), v.flip(2))),
     "a mean": ("loss", lambda *given: (plain.loss(*given)[0].mean(), plain.loss(*given)[1])),
     "a row lost": ("grouped_matmul", lambda *given: one_row_lost(plain.grouped_matmul(*given))),
@@ -112,6 +117,9 @@ def test_a_gpus_kernels_are_right_where_a_cpu_has_them_and_never_run_as_another(
         if kernel.name in ("cudnn", "efficient"):
             with pytest.raises(RuntimeError, match=r"No (viable|available)"):
                 error_of(kernel, SMALL, HOST)
+        elif kernel.kind == "masked_attention":  # `fake_devices.py` shows that the call fits
+            with pytest.raises(NotImplementedError, match="'CPU' backend"):
+                error_of(kernel, SMALL, HOST)
         else:
             assert error_of(kernel, SMALL, HOST) <= 1
 
@@ -159,3 +167,15 @@ def test_without_torchao_fp8_is_refused_and_not_run_in_bf16(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao.float8.float8_scaling_utils", None)
     with pytest.raises(BadInput, match=r"cannot import torchao.*train.precision=bf16"):
         fp8_kernel.__wrapped__(True)
+
+
+@pytest.mark.parametrize("window", [None, 1, 70, 600])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 512), (513, 513), (1030, 1100)])
+def test_masked_attention_sees_the_keys_that_its_definition_names(queries, keys, window):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, n, heads, 4) for n, heads in ((queries, 2), (keys, 1), (keys, 1)))
+    back = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    scores = torch.einsum("qnd,kd->nqk", q[0], k[0, :, 0]) / 2
+    weights = scores.masked_fill((back < 0) | (back >= (window or keys)), -torch.inf).softmax(-1)
+    wanted = (weights @ v[0, :, 0]).transpose(0, 1)[None]
+    torch.testing.assert_close(plain.masked_attention(q, k, v, window), wanted)

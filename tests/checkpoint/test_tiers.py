@@ -6,8 +6,9 @@ import fsspec
 import pytest
 
 from rig.drills import same_bits, supervised, train
+from seatrial.checkpoint.durable import check_durable
 from seatrial.checkpoint.manifest import Counters, Manifest, name_of, steps_in, verified
-from seatrial.checkpoint.tiers import DurableTier, check_durable
+from seatrial.checkpoint.tiers import DurableTier
 from seatrial.core.errors import BadInput, RunFailed
 
 PART = "part-00000.safetensors"
@@ -88,7 +89,7 @@ def test_a_mount_that_vanishes_during_a_run_never_means_a_start_from_step_0(tmp_
         tier.restore(print)
 
 
-@pytest.mark.parametrize("change", [('steps":7', 'steps":1'), ('"format":1', '"format":3')])
+@pytest.mark.parametrize("change", [('steps":7', 'steps":1'), ('"format":2', '"format":3')])
 def test_a_changed_number_in_the_manifest_is_damage_too(tmp_path, change):
     manifest = save(tmp_path, 7) / "checkpoint.json"
     manifest.write_text(manifest.read_text().replace(*change))

@@ -11,6 +11,20 @@ from seatrial.distributed.layout import Layout
 from seatrial.model.decoder import Decoder
 from seatrial.trial.inputs import possible_shapes
 
+SHARED = MOE.model_copy(
+    update={"capacity": None, "dense_layers": (1,), "shared_ffn": 20, "shared_gate": True}
+    | {"kv_heads": 4, "kv_rank": 12, "q_rank": 10, "value_size": 8}
+)
+
+
+@pytest.mark.parametrize("window", [1, 100, 4096])
+def test_a_window_costs_twice_the_keys_that_its_tokens_see(window):
+    shape, length = DENSE.model_copy(update={"window": window}), 2048
+    seen = sum(min(window, place + 0.5) for place in range(length)) / length
+    assert shape.all_attention_flops(length) == pytest.approx(
+        3 * 12 * 32 * 2 * seen, rel=1e-3, abs=3
+    )
+
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
 def test_attention_flops_do_not_depend_on_kv_heads(kv_heads):
@@ -40,7 +54,7 @@ def test_8_experts_top_2_cost_294_912_flops_and_the_router():
     assert shape.flops_per_token(1) - attention_and_head == 294_912 + 6 * 8 * 64
 
 
-@pytest.mark.parametrize("shape", [DENSE, MOE.model_copy(update={"capacity": None}), PANGU])
+@pytest.mark.parametrize("shape", [DENSE, MOE.model_copy(update={"capacity": None}), PANGU, SHARED])
 @pytest.mark.parametrize("recompute", ["none", "selective", "full", (0, 2)])
 @pytest.mark.slow
 def test_flops_and_recomputed_flops_equal_torchs_own_count(shape, recompute):

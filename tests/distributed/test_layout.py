@@ -14,7 +14,7 @@ def test_no_other_cut_has_a_faster_slowest_stage(layers, pp, vocab):
     shape = DENSE.model_copy(update={"layers": max(layers, pp), "vocab": vocab})
 
     def slowest(counts):
-        flops = [count * shape.block_flops(16) for count in counts]
+        flops = [count * shape.block_flops(16, 0) for count in counts]
         return max([*flops[:-1], flops[-1] + 6 * shape.hidden * vocab])
 
     stages = Layout(pp=pp).stages(shape, 16)

@@ -1,4 +1,5 @@
 import re
+import shutil
 import signal
 
 import psutil
@@ -11,7 +12,7 @@ from rig.jobs import run, write_tokens
 from rig.layouts import job_named, worst_errors
 from rig.oracle import train_plainly
 from rig.slow_files import slow_files
-from seatrial.checkpoint.manifest import Checkpointing
+from seatrial.checkpoint.manifest import Checkpointing, steps_in, verified
 from seatrial.core.errors import RunFailed
 from seatrial.core.spec import changed
 from seatrial.core.updates import Notice
@@ -115,7 +116,7 @@ def test_on_one_machine_torchrun_keeps_to_loopback(tokens, tmp_path):
 def test_a_cut_link_is_named_in_a_step_and_in_a_save_and_is_waited_for(
     hosts, launcher, tokens, tmp_path
 ):
-    places = ["trainer.Trainer._step", "engine_state.share_of"]
+    places = ["trainer.Trainer._step", "engine_state.snapshot"]
     cutting = launcher.model_copy(
         update={"setup": (*launcher.setup, cutter(tmp_path / "cutter", places))}
     )
@@ -135,3 +136,51 @@ def test_a_cut_link_is_named_in_a_step_and_in_a_save_and_is_waited_for(
     assert metrics["stability/interruptions_by_cause/link"] == len(places)
     train(unbroken := supervised("dense dp=2", tokens, tmp_path / "unbroken"))
     assert same_bits(job, unbroken)
+
+
+def test_nodes_keep_their_own_checkpoints_copy_them_and_outlive_the_loss_of_a_disk(
+    hosts, launcher, tokens, tmp_path
+):
+    local, disks = tmp_path / "nvme", [tmp_path / "disk1", tmp_path / "disk2"]
+    for folder in (local, *disks):
+        folder.mkdir()
+    shell = write_shell(tmp_path / "ssh", hosts, lambda n: f"mount --bind {disks[n - 1]} {local}")
+    cluster = Cluster(launcher=changed(launcher, {"shell": shell}))
+    saving = {"folder": local, "per_node": True, "durable": f"file://{tmp_path}/durable"}
+
+    def stopped_at(step, case):
+        """The same run, as if it had been planned to end there."""
+        job = supervised(case, tokens, tmp_path / f"to {step}", steps=step, saving=saving)
+        steady = job.optimizer.model_copy(update={"warmup": 0, "decay": 0})
+        return job.model_copy(update={"optimizer": steady})
+
+    train(stopped_at(8, "dense dp=2 zero=3"), cluster)
+    assert not any(local.iterdir())  # the launcher saw none of it
+    assert [len(list(disk.glob("node-*/step-00000008/part-*"))) for disk in disks] == [1, 1]
+    assert verified(tmp_path / "durable/run/step-00000008", 8)
+    assert "file://" not in (tmp_path / "to 8/attempts/1/jobs.json").read_text()
+    shutil.rmtree(disks[1] / "node-1")
+    (disks[0] / "node-0").rename(disks[0] / "node-7")  # the host had another number then
+    train(resumed := stopped_at(12, "dense pp=2"), cluster, (told := []).append)
+    assert (history_of(resumed).resumed_from_step, history_of(resumed).alarms) == (8, [])
+    assert "fetched from the durable tier" in str(told)
+    plain = train_plainly(resumed, tmp_path / "plain").losses[8:]
+    assert [step.loss for step in history_of(resumed).steps] == pytest.approx(plain, rel=1e-4)
+    assert steps_in(tmp_path / "durable/run") == [12, 8]
+    assert not list(disks[0].glob("*/step-00000004"))
+
+
+@pytest.mark.parametrize("is_reached", [True, False])
+def test_nodes_make_the_durable_copies_if_they_see_the_launchers_tier(
+    hosts, launcher, tokens, tmp_path, is_reached
+):
+    (durable := tmp_path / "durable").mkdir()
+    hidden = "true" if is_reached else f"mount -t tmpfs none {durable}"
+    shell = write_shell(tmp_path / "ssh", hosts, lambda n: hidden if n == 2 else "true")
+    job = supervised(
+        "dense dp=2", tokens, tmp_path / "run", steps=4, saving={"durable": str(durable)}
+    )
+    train(job, Cluster(launcher=changed(launcher, {"shell": shell})), (told := []).append)
+    assert bool(history_of(job).copies) == is_reached != ("through the launcher" in str(told))
+    assert [one.name for one in (durable / "run").iterdir()] == ["step-00000004"]
+    assert verified(durable / "run/step-00000004", 4)

@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM
 from rig.jobs import TINY
 from rig.oracle import write_untrained
 from seatrial.model import huggingface, loss
-from seatrial.model.huggingface import is_our_model, read_model
+from seatrial.model.huggingface import is_our_model
+from seatrial.model.serving import read_model
 
 
 @pytest.mark.slow

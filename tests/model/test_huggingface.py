@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from rig.chats import save_chat_model
+from rig.oracle import write_model
 from seatrial.core.errors import BadInput
-from seatrial.model.huggingface import read_model, write_model
+from seatrial.model.serving import read_model
 from seatrial.model.weight_files import EMBEDDING, HEAD, INDEX_FILE, WHOLE_FILE
 
 pytestmark = pytest.mark.slow
@@ -44,7 +45,7 @@ def test_our_decoder_computes_what_the_family_does(tmp_path, kind, changes):
 
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
-    [("qwen3", {}, "model_type is qwen3"), ("llama", {"mlp_bias": True}, "has mlp_bias")],
+    [("olmo2", {}, "model_type is olmo2"), ("llama", {"hidden_act": "relu"}, "hidden_act is relu")],
 )
 def test_a_model_that_it_would_get_wrong_is_refused(tmp_path, kind, changes, message):
     with pytest.raises(BadInput, match=message):
@@ -60,10 +61,7 @@ def assert_read_as_transformers_does(folder):
 
 
 def written(model, folder, base):
-    folder.mkdir()
-    weights = ((one.name, one.parameter.data) for one in model.local_parameters())
-    write_model(folder, model.shape, 64, weights, None, base)
-    return folder
+    return write_model(folder, model, base=base)
 
 
 @pytest.mark.parametrize(

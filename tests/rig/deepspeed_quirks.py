@@ -228,13 +228,13 @@ def zero_3_leaves_small_models_unsplit():
 
 @quirk
 def zero_3_hides_a_parameters_shape():
-    """`_adamw` and `LocalParameter.assembled` read `ds_shape`."""
+    """`LocalParameter.size` reads `ds_shape`."""
     return engine_of(zero=3).module.weight.shape != (3, 3)
 
 
 @quirk
 def zero_3_cannot_set_a_tensor_that_its_ranks_do_not_divide():
-    """`_write` pads each rank's part."""
+    """`_fragment` gives a view of each rank's own part."""
     weight = engine_of(zero=3).module.weight
     failed = raises(lambda: deepspeed.utils.safe_set_full_fp32_param(weight, torch.ones(3, 3)))
     dist.all_reduce(failures := torch.tensor(float(failed)))

@@ -51,12 +51,16 @@ def traced(case, of_a_gpu):
     split, kernels = mesh.mesh_of(job.layout, shape, job.seq_len).split, Kernels()
     offered = [NORM_BY_HAND, *cuda_kernels(need_of(job, split, False), 9)] if of_a_gpu else []
     for kernel in reversed(offered):
-        if kernel.kind != "attention":  # `meta` has only the plain one
+        if (
+            kernel.kind != "attention" and kernel.name != "efficient"
+        ):  # `meta` has only the plain one
             setattr(kernels, kernel.kind, kernel.function)
-    dtype, size = DTYPES[job.precision], (job.micro_batch, job.seq_len // job.layout.sp)
+    dtype, size = DTYPES[job.precision], (job.micro_batch, job.seq_len // job.layout.sequence_ranks)
     with torch.device("meta"):
         model, tokens = Decoder(shape, split, kernels).to(dtype), torch.empty(size, dtype=int)
         x = tokens if split.is_first else torch.empty(*size, shape.hidden, dtype=dtype)
+    model.routing.start_bias(shape, x.device)
+    model.documents += [[[0, 5], [0, 1, 9]]] * (job.document_end is not None)
     rows = tokens.numel() * shape.top_k // job.layout.tp**job.layout.tp_overlap
 
     def evenly(counts):

@@ -2,12 +2,18 @@
 
 import json
 
+from rig.families import TINY_FAMILIES, save_tiny
 from rig.jobs import DENSE, MOE, PANGU, run, tiny_job
 from seatrial.checkpoint.manifest import Export
 from seatrial.distributed.layout import Layout
+from seatrial.model.config import shape_in
 
 TIED_GELU = DENSE.model_copy(update={"tied": True, "activation": "gelu"})
 SHAPES = {"dense": DENSE, "moe": MOE, "pangu": PANGU, "tied_gelu": TIED_GELU}
+_DOCUMENT_END = 7
+_LATENT = {"kv_heads": 4, "kv_rank": 16, "q_rank": 16, "rope_size": 4, "window": 5}
+_ROUTING = {"scoring": "sigmoid", "expert_groups": 2, "bias_rate": 0.01, "shared_ffn": 16}
+DEEPSEEK = MOE.model_copy(update=_LATENT | _ROUTING | {"dense_layers": (0,)})
 
 
 def job_named(case, tokens, folder, **changes):
@@ -19,9 +25,20 @@ def job_named(case, tokens, folder, **changes):
     fields = {
         key: values.pop(key) for key in ("micro_batch", "precision", "compile") if key in values
     }
+    if values.pop("mask_documents", False):
+        fields["document_end"] = _DOCUMENT_END
+    if model in TINY_FAMILIES:  # it goes on from transformers' own weights
+        start = folder / f"{model} at first"
+        fields["start"] = start if start.exists() else save_tiny(start, model)
+    shape = shape_in(start)[0] if "start" in fields else (SHAPES | {"deepseek": DEEPSEEK})[model]
     export = Export(folder=folder / case, tokenizer=None)
-    fields |= {"shape": SHAPES[model], "layout": Layout(**values), "export": export}
+    fields |= {"shape": shape, "layout": Layout(**values), "export": export}
     return tiny_job(tokens, case, **fields | changes)
+
+
+def model_of(case):
+    """What of a case decides the numbers: its layout does not."""
+    return " ".join(word for word in case.split() if "=" not in word or "mask_" in word)
 
 
 def run_by_size(jobs, folder):

@@ -2,60 +2,80 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
+from rig.families import load_telechat
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.mesh import Split
-from seatrial.model.decoder import Decoder, initial_weight
-from seatrial.model.huggingface import write_model
+from seatrial.model.config import exported_config, read_config
+from seatrial.model.decoder import Decoder
+from seatrial.model.huggingface import ModelWriter
+from seatrial.model.parameters import bias_names, initial_weight, local_parameters, tensor_sizes
 from seatrial.training.data_loader import Batches
 from seatrial.training.job import lr_at
 
 
 def untrained(shape, layout=None, seed=1):
-    model = Decoder(shape, Split(layout or Layout()))
-    for local in model.local_parameters():
-        local.parameter.data = local.assembled(partial(initial_weight, shape=shape, seed=seed))
+    model, sizes = Decoder(shape, Split(layout or Layout())), tensor_sizes(shape)
+    model.routing.start_bias(shape, torch.device("cpu"))
+    for local in local_parameters(model):
+        drawn = [initial_weight(name, sizes[name], shape, seed) for name in local.names]
+        local.parameter.data = torch.stack(drawn).view(local.size)
     return model
 
 
-def write_untrained(folder, shape, seed=1, context=64):
+def write_model(folder, model, context=64, base=None):
+    """As an export does, in one process."""
     folder.mkdir(parents=True, exist_ok=True)
-    parameters = untrained(shape, None, seed).local_parameters()
-    weights = [pair for local in parameters for pair in local.unstacked(local.parameter.data)]
-    write_model(folder, shape, context, weights, eos=0)
+    writer = ModelWriter(model.shape, exported_config(model.shape, context, base, {"end": 0}))
+    tensors = {name: model.routing.bias[layer] for name, layer in bias_names(model.shape).items()}
+    for local in local_parameters(model):
+        weight = local.parameter.data
+        tensors |= zip(local.names, weight if local.is_expert else [weight], strict=True)
+    for file, names in writer.files.items():
+        writer.write_file(folder / file, map(tensors.get, names).__next__)
+    writer.describe(folder)
     return folder
 
 
+def write_untrained(folder, shape, seed=1, context=64):
+    return write_model(folder, untrained(shape, None, seed), context)
+
+
 class Stock(torch.nn.Module):
-    """transformers' Llama or Mixtral. It has no capacity, so a hook zeroes the gates past it."""
+    """transformers' model. It has no capacity, so a hook zeroes the gates past it."""
 
     def __init__(self, folder, shape):
         from transformers import AutoModelForCausalLM
 
         super().__init__()
-        self.shape, self.model = shape, AutoModelForCausalLM.from_pretrained(folder)
-        self.balances, self.drops = [], []
-        for layer in self.model.model.layers if shape.experts else ():
-            layer.mlp.gate.register_forward_hook(self.ration)
+        is_telechat = read_config(folder)["model_type"] == "telechat"
+        load = load_telechat if is_telechat else AutoModelForCausalLM.from_pretrained
+        self.shape, self.model = shape, load(folder)
+        self.balances, self.drops, self.loads = [], [], {}
+        for layer in self.model.model.layers:
+            if router := getattr(layer.mlp, "gate", None):
+                router.register_forward_hook(self.ration)
 
-    def forward(self, tokens):
+    def forward(self, tokens, document_end=None):
         self.length, self.balances, self.drops = tokens.shape[1], [], []
-        return self.model(tokens).logits
+        if document_end is None:
+            return self.model(tokens).logits
+        document = (is_end := tokens == document_end).cumsum(1) - is_end.long()
+        sees = (document[:, :, None] == document[:, None, :]).tril()
+        sees = sees.triu(1 - (self.shape.window or self.length))
+        return self.model(tokens, attention_mask=sees[:, None]).logits
 
     def ration(self, router, inputs, outputs):
         logits, gates, chosen = outputs
         experts, k = self.shape.experts, self.shape.top_k
         if not self.training:
             return outputs
-        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-        for sequence in logits.split(self.length):
-            self.balances.append(load_balancing_loss_func((sequence,), experts, k) / k)
+        self.balances += map(self.balance, logits.split(self.length), chosen.split(self.length))
+        self.loads[router] = chosen.flatten().bincount(minlength=experts).float()
         limit = math.ceil((self.shape.capacity or experts) * self.length * k / experts)
         kept = []
         for sequence in chosen.view(-1, self.length * k).tolist():
@@ -64,6 +84,22 @@ class Stock(torch.nn.Module):
             ]
         self.drops.append(kept.count(False) / len(kept))
         return logits, gates * torch.tensor(kept).view_as(gates), chosen
+
+    def balance(self, logits, chosen):
+        """Mixtral's, or equations 17 to 20 of DeepSeek-V3's report."""
+        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+        experts, k = self.shape.experts, self.shape.top_k
+        if not self.shape.kv_rank:
+            return load_balancing_loss_func((logits,), experts, k) / k
+        scores = logits.sigmoid() if self.shape.scoring == "sigmoid" else logits.exp()
+        shares = F.normalize(scores, p=1, dim=1).mean(0)
+        return experts / chosen.numel() * shares[chosen].sum()
+
+    def move_biases(self):
+        for router, load in self.loads.items() if self.shape.bias_rate else ():
+            router.e_score_correction_bias[load > load.mean()] -= self.shape.bias_rate
+            router.e_score_correction_bias[load < load.mean()] += self.shape.bias_rate
 
 
 class PlainPangu(torch.nn.Module):
@@ -123,7 +159,9 @@ class Reference:
 
 
 def train_plainly(job, folder):
-    model = load_plainly(write_untrained(folder, job.shape, job.seed), job.shape).train()
+    model = load_plainly(
+        job.start or write_untrained(folder, job.shape, job.seed), job.shape
+    ).train()
     spec = job.optimizer
     optimizer = torch.optim.AdamW(
         [
@@ -134,7 +172,9 @@ def train_plainly(job, folder):
     )
 
     def loss_on(windows):
-        return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+        masking = () if job.document_end is None else (job.document_end,)
+        logits = model(windows[:, :-1], *masking)
+        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
     batches, reference = Batches(job), Reference(model, [], [], [], [])
     for step in range(1, job.steps + 1):
@@ -151,6 +191,8 @@ def train_plainly(job, folder):
         reference.norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), spec.clip).item())
         optimizer.step()
         optimizer.zero_grad()
+        if model.balances:
+            model.move_biases()
     model.eval()
     reference.val_loss = loss_on(batches.validation()).item()
     return reference

@@ -30,14 +30,27 @@ def npu_swiglu(x, dim=-1):
 
 
 def npu_fusion_attention(
-    query, key, value, head_num, input_layout, *, atten_mask=None, scale=1.0, sparse_mode=0
+    query,
+    key,
+    value,
+    head_num,
+    input_layout,
+    *,
+    atten_mask=None,
+    scale=1.0,
+    pre_tockens=2**31 - 1,
+    next_tockens=2**31 - 1,
+    sparse_mode=0,
 ):
-    """True in the mask hides a key. In mode 2 its top left corner stands for any length."""
-    assert (input_layout, head_num, sparse_mode) == ("BSND", query.shape[2], 2)
-    assert (atten_mask.shape, atten_mask.dtype) == ((2048, 2048), torch.bool)
+    """Mode 2 is causal from the top left, 3 from the bottom right, and 4 a band from there."""
+    assert (input_layout, head_num) == ("BSND", query.shape[2])
+    assert atten_mask.equal(torch.ones(2048, 2048, dtype=torch.bool).triu(1))
     k, v = (x.float().repeat_interleave(head_num // x.shape[2], 2) for x in (key, value))
-    scores, length = torch.einsum("bqnd,bknd->bnqk", query.float(), k) * scale, query.shape[1]
-    weights = scores.masked_fill(atten_mask[:length, :length], -torch.inf).softmax(-1)
+    scores = torch.einsum("bqnd,bknd->bnqk", query.float(), k) * scale
+    ahead = torch.arange(key.shape[1]) - torch.arange(query.shape[1])[:, None]
+    ahead = ahead - {2: 0, 3: 1, 4: 1}[sparse_mode] * (key.shape[1] - query.shape[1])
+    hidden = (ahead > next_tockens) | (-ahead > pre_tockens) if sparse_mode == 4 else ahead > 0
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
     return torch.einsum("bnqk,bknd->bqnd", weights, v).to(query.dtype), *[None] * 6
 
 

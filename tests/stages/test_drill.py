@@ -22,6 +22,7 @@ DRILLS = {
         ("bitflip", 9, 0, 30),
         ("corrupt_checkpoint", 14, 1, 999),
     ],
+    "deepseek_v3 cp=2": [("miscompute", 6, 1), ("bitflip", 12, 0, 4)],
     "dense pp=2 precision=fp16": [("hang", 3, 0, 1), ("preempt", 7, 1), ("disk_full", 12, 1)],
     "moe dp=2 ep=2": [("hang", 6, 1, 0), ("kill_during_save", 12, 0, 5)],
 }
@@ -66,23 +67,24 @@ def test_a_slow_rank_is_named_by_its_compute_time_though_both_take_as_long(token
 
 def test_a_schedule_follows_its_seed_and_gives_a_slow_rank_time(tokens, tmp_path):
     saving = Checkpointing(folder=tmp_path, every=10)
-    job = tiny_job(tokens, steps=100, layout=Layout(dp=2), checkpointing=saving)
+    job = tiny_job(tokens, steps=140, layout=Layout(dp=2), checkpointing=saving)
     plans = [schedule(DrillSpec(seed=seed), job, tmp_path) for seed in (0, 0, *range(1, 30))]
     assert plans[0] == plans[1] != plans[2]
     for plan in plans:
         steps = [fault.step for fault in plan] + [job.steps]
-        assert len({fault.kind for fault in plan}) == 9
+        assert len({fault.kind for fault in plan}) == 10
         assert steps[0] > 10
         assert steps == sorted(set(steps))
         slow = [fault.kind for fault in plan].index("slow")
         assert steps[slow + 1] - steps[slow] >= 30
     times = [fault.time for fault in schedule(DrillSpec(mtbf_seconds=60), job, tmp_path)]
     assert (times[-1] - times[0]) / len(times) == pytest.approx(60, rel=0.1)
-    with pytest.raises(BadInput, match="too few for 9 faults"):
+    with pytest.raises(BadInput, match="too few for 10 faults"):
         schedule(DrillSpec(), job.model_copy(update={"steps": 5}), tmp_path)
 
 
 def test_a_fault_that_could_not_be_noticed_is_left_out_or_refused():
-    assert not {"slow", "bitflip"} & set(kinds_for(DrillSpec(), Layout(), FaultSpec()))
-    with pytest.raises(BadInput, match="replicas"):
-        kinds_for(DrillSpec(faults="bitflip"), Layout(dp=2, zero=3), FaultSpec())
+    unchecked = kinds_for(DrillSpec(), Layout(), FaultSpec(check_every=0))
+    assert not {"slow", "bitflip", "miscompute"} & set(unchecked)
+    with pytest.raises(BadInput, match="not checked at every step"):
+        kinds_for(DrillSpec(faults="bitflip"), Layout(), FaultSpec(check_every=2))

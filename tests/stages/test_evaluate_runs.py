@@ -6,6 +6,7 @@ import json
 import pytest
 
 from rig.data import prose, write_exam
+from rig.exams import FAMILIES, save_model
 from rig.trials import SMALL, trained
 from seatrial.compose import compose
 from seatrial.core.errors import BadInput
@@ -50,9 +51,15 @@ def answers(findings):
     return [json.loads(x) for x in findings.files["eval/predictions"].read_bytes().splitlines()]
 
 
-def test_the_number_of_ranks_changes_no_answer(sit):
-    for one, two in zip(answers(sit("one")), answers(sit("two", ranks=2)), strict=True):
-        for name in ("logprobs", "cloze_logprobs"):
+@pytest.mark.parametrize("how", ["whole", "sharded", "checkpoint", "qwen3", "gpt2"])
+def test_neither_the_number_of_ranks_nor_sharding_changes_an_answer(sit, tmp_path, how):
+    """Two ranks have three parts, so one lends its share while the other still works."""
+    what = {"checkpoint": {"step": 8}}.get(how, {})
+    if how in FAMILIES:  # on one rank, transformers runs it
+        what = {"model": str(save_model(tmp_path / "model", how))}
+    shared = sit("two", ranks=2, shard=how != "whole", **what)
+    for one, two in zip(answers(sit("one", **what)), answers(shared), strict=True):
+        for name in ("logprobs", "cloze_logprobs", "answer_logprob"):
             assert one.pop(name) == pytest.approx(two.pop(name), abs=1e-4)
         assert one == two
 

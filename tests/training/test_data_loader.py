@@ -5,6 +5,7 @@ import torch
 from rig.jobs import tiny_job
 from seatrial.stages.data.tokenizer import ShardWriter
 from seatrial.training.data_loader import Batches
+from seatrial.training.shuffle import order_of
 
 
 @pytest.fixture
@@ -18,8 +19,9 @@ def counting(tmp_path):
     return tiny_job(tmp_path / "tokens", seq_len=4, global_batch=4)
 
 
-def test_an_epoch_has_every_window_once_and_the_next_has_another_order(counting):
-    batches = Batches(counting)
+@pytest.mark.parametrize("shuffle", ["table", "computed"])
+def test_an_epoch_has_every_window_once_and_the_next_has_another_order(counting, shuffle):
+    batches = Batches(counting.model_copy(update={"shuffle": shuffle}))
     first, second = (torch.cat([batches.train(s) for s in range(at, at + 5)]) for at in (1, 6))
     assert sorted(first.tolist()) == [list(range(at, at + 5)) for at in range(0, 80, 4)]
     assert sorted(second.tolist()) == sorted(first.tolist())
@@ -48,3 +50,16 @@ def test_a_mix_gives_each_domain_its_share_and_each_window_once_an_epoch(countin
     assert (len(of_a), len(of_c)) == (6, 18)
     assert len(set(of_c[:17])) == 17
     assert abs(of_a[0] - of_a[1]) == 4
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 64, 65, 1000])
+def test_a_computed_order_is_a_permutation(count):
+    order = order_of(count, np.random.default_rng(0), "computed")
+    assert sorted(map(order, range(count))) == [*range(count)]
+
+
+def test_a_computed_order_of_a_trillion_samples_is_spread_evenly():
+    order = order_of(10**12, np.random.default_rng(0), "computed")
+    first = np.array([order(place) / 10**12 for place in range(2000)])
+    assert np.histogram(first, 10, (0, 1))[0].tolist() == pytest.approx([200] * 10, abs=50)
+    assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.08

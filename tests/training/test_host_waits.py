@@ -30,6 +30,9 @@ ON_FAKE_DEVICES = {
     },
     "dense dp=2 tp=4 tp_overlap=true recompute=full": (0, 0),
     "dense dp=4 tp=2 precision=fp8": (0, 0),
+    "dense cp=8": (0, 0),
+    "dense cp=2 sp=2 tp=2 mask_documents=true recompute=selective": (0, 0),
+    "deepseek dp=2 cp=2 tp=2": (3 / 4, 0),
     "moe dp=4 tp=2": (1, 0),
     "moe dp=2 sp=2 pp=2": (1, 1),  # it has a capacity
     "moe dp=8 ep=2": (1, 1),

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from rig.layouts import SHAPES, job_named, run_by_size, worst_errors
+from rig.layouts import SHAPES, job_named, model_of, run_by_size, worst_errors
 from rig.oracle import load_plainly, train_plainly
-from seatrial.model.huggingface import read_model
+from seatrial.model.serving import read_model
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +25,21 @@ EXACT = [
     "dense recompute=selective",
     "dense pp=2 recompute=[0,2]",
     "pangu dp=2 zero=3 recompute=full",
+    *(
+        f"{family} tp=2"
+        for family in ("llama", "qwen3_moe", "qwen2_moe", "deepseek_v3", "telechat")
+    ),
+    *(f"{family} dp=2 zero=3" for family in ("qwen3", "telechat")),
+    *(f"{family} pp=2" for family in ("qwen2", "deepseek_v3")),
+    *(f"{family} dp=2 ep=2 zero=2" for family in ("mixtral", "deepseek_v2", "deepseek_v3")),
+    "deepseek_v3 sp=2 recompute=selective",
+    *(f"{model} cp=2" for model in ("moe", "pangu", "mistral", "deepseek_v3")),
+    *(f"dense mask_documents=true {axis}=2" for axis in ("dp", "pp", "sp", "cp")),
+    "dense mask_documents=true tp=2 tp_overlap=true recompute=full",
+    "mistral mask_documents=true cp=2 zero=3 recompute=selective",
+    "moe cp=2 sp=2",
+    "dense mask_documents=true cp=4",
+    "deepseek_v3 dp=2 ep=2 pp=2",
     "dense tp=2 pp=2 zero=0",
     "dense dp=2 tp=2",
     "dense sp=4",
@@ -44,6 +59,7 @@ HALF = [
     "dense dp=2 zero=2 offload=true precision=bf16",
     "moe tp=2 precision=bf16",
     "dense dp=2 zero=3 precision=fp8",
+    "deepseek_v3 cp=2 precision=bf16",
 ]
 
 
@@ -55,7 +71,7 @@ def folder(tmp_path_factory):
 def job_of(case, tokens, folder):
     """Half precision has longer, to show that it learns. Two passes accumulate as well as four."""
     changes = {"steps": 20 if case in HALF else 6}
-    if ("tp=" in case or "sp=" in case) and "dp=" not in case:
+    if any(axis in case for axis in ("tp=", "sp=", "cp=")) and "dp=" not in case:
         changes["micro_batch"] = 4
     return job_named(case, tokens, folder, **changes)
 
@@ -66,7 +82,7 @@ def reference(tokens, folder):
 
     def of(case):
         job = job_of(case, tokens, folder)
-        if (name := f"plain {case.split()[0]} {job.steps}") not in trained:
+        if (name := f"plain {model_of(case)} {job.steps}") not in trained:
             trained[name] = train_plainly(job, folder / name)
         return trained[name]
 
@@ -88,7 +104,7 @@ def test_losses_and_gradient_norms_are_plain_torchs(histories, reference, case):
 @pytest.mark.parametrize("case", EXACT)
 def test_the_export_is_the_model_that_plain_torch_trained(folder, reference, case):
     tokens = torch.arange(16)[None]
-    theirs = load_plainly(folder / case, SHAPES[case.split()[0]])(tokens)
+    theirs = load_plainly(folder / case, reference(case).model.shape)(tokens)
     torch.testing.assert_close(
         read_model(folder / case)[0].logits(tokens), theirs, atol=1e-4, rtol=0
     )

@@ -93,10 +93,14 @@ class DataSpec(Spec):
     """The share of each domain's documents that is held out for validation."""
     tokenizer: str | None = None
     """A `tokenizer.json`, a folder with one, or a Hugging Face name. Unset: train one."""
-    vocab: Annotated[Count, Field(ge=257, le=2**20)] = 4096
+    vocab: Annotated[Count, Field(ge=2, le=2**20)] = 4096
     """The vocabulary of a trained tokenizer, or of random tokens."""
     random_tokens: Annotated[Count, Field(ge=1000, le=2**30)] = 2**22
     """How many tokens `data=random` makes."""
+    image_size: Annotated[Count, Field(le=2048)] | None = None
+    """With it the data is pictures with captions. Unset: `model.image_size`."""
+    random_pictures: Annotated[Count, Field(ge=100, le=2**24)] = 4096
+    """How many pictures are drawn, where there is no `data.path`."""
     seed: Seed = 0
     """Seeds the split and generated data. It is apart from `seed`, so that repeats share data."""
 

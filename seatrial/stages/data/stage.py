@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from seatrial.core.errors import BadInput, suggest
-from seatrial.core.installed import DEMO_DATA, is_installed, is_node_form
+from seatrial.core.installed import DEMO_DATA, is_installed, is_node_form, require, version_of
 from seatrial.core.messages import ngettext, tr
 from seatrial.core.results import Findings
 from seatrial.core.store import Store, code_version, key_of, with_libraries
@@ -27,6 +27,8 @@ from seatrial.stages.data.corpus import Corpus, corpus_hash, find_corpora
 from seatrial.stages.data.documents import refuse_unreadable
 from seatrial.stages.data.filters import load_filters
 from seatrial.stages.data.parts import Work
+from seatrial.stages.data.pictures.build import build_pictures
+from seatrial.stages.data.pictures.reading import pictures_hash, read_pairs
 from seatrial.stages.data.readers import read_documents
 from seatrial.stages.data.spec import HOW_IT_RUNS, DataSpec
 from seatrial.stages.data.tokenizer import ShardWriter, load_tokenizer, tokens_hash
@@ -44,6 +46,7 @@ _LIBRARIES = (
 )
 # What `code_version` hashed in each release. With data.enabled=false, their entries are taken too.
 _RELEASED_SOURCES = ("e44f9cc6568e5adde01748ea14592611ec0dce901bc016dac647f224801db6e8",)
+_BYTES_AND_END = 257
 _TOKENIZER_FILE = "tokenizer/tokenizer.json"
 
 
@@ -67,6 +70,16 @@ def check_data(spec: DataSpec) -> None:
     """Refuses what can be told to be wrong without reading the whole corpus."""
     if folder := _portable_folder(spec):
         return _check_portable(spec, folder)
+    trains_tokenizer = not spec.tokenizer and (spec.source != "random" or spec.image_size)
+    if trains_tokenizer and spec.vocab < (least := _BYTES_AND_END + bool(spec.image_size)):
+        raise BadInput(
+            "data.vocab={} cannot hold the bytes that a tokenizer starts from. Set it to {} or "
+            "more, or for speed alone, set data=random.",
+            spec.vocab,
+            least,
+        )
+    if spec.image_size:
+        return _check_pictures(spec)
     if not is_installed("pyarrow"):
         if spec.source == "random":
             return None
@@ -93,9 +106,28 @@ def check_data(spec: DataSpec) -> None:
     return None
 
 
+def _check_pictures(spec: DataSpec) -> None:
+    if spec.tokenizer:
+        load_tokenizer(spec.tokenizer)
+    if spec.extra:
+        raise BadInput("data.extra is for text. Put the pictures under data.path.")
+    if spec.source == "folder":
+        if spec.path is None:
+            raise BadInput("data.path is not set. Give a folder of pictures, or set data=random.")
+        require(f"data.path={spec.path}", "PIL")
+        next(read_pairs(spec), None)  # an unclear column is asked for now
+
+
+def source_hash(spec: DataSpec) -> str:
+    """Of the user's files that the data is made from."""
+    if spec.image_size and not _portable_folder(spec):
+        return pictures_hash(spec)
+    return corpus_hash(find_corpora([spec.path, *spec.extra], spec.exclude))
+
+
 def _portable_folder(spec: DataSpec) -> Path | None:
     """The node form cannot prepare the demo's corpus, and brings it prepared."""
-    if spec.source == "demo" and is_node_form():
+    if spec.source == "demo" and is_node_form() and not spec.image_size:
         return Path(sys.prefix, DEMO_DATA)
     return spec.path if isinstance(spec.path, Path) and portable.is_portable(spec.path) else None
 
@@ -153,11 +185,17 @@ def prepare_data(
         return _from_portable(spec, folder, exam, out, sink)
     files = {"path", "extra", "tokenizer", "sensitive_words", "classifier"}
     unset = [] if spec.encoding else ["encoding"]  # so that the first release's keys still hold
+    unset += [] if spec.image_size else ["image_size", "random_pictures"]
     settings = spec.model_dump(mode="json", exclude={*HOW_IT_RUNS, *files, *unset})
     made_by = [code_version(("seatrial.stages.data",), _LIBRARIES)]
     made_by += [with_libraries(source, _LIBRARIES) for source in _RELEASED_SOURCES]
     keys = [key_of(settings, version) for version in made_by]
-    if spec.source == "random":
+    if spec.image_size:
+        given = load_tokenizer(spec.tokenizer) if spec.tokenizer else None
+        tokenizer = given and [given.tokenizer.to_str(), given.end_of_text]
+        pictures = spec.path and [pictures_hash(spec), version_of("pillow")]
+        keys, build = [key_of(keys[0], tokenizer, pictures)], partial(build_pictures, spec, given)
+    elif spec.source == "random":
         build = partial(build_random, spec)
     else:
         from seatrial.stages.data.build import build_entry
@@ -290,6 +328,9 @@ def announce(account: Account, spec: DataSpec, sink: Sink) -> None:
                 )
             )
         )
+    if uncaptioned := account.samples.get("no_caption"):
+        count, first = account.dropped["no_caption"], uncaptioned[0].source
+        sink(Notice(tr("Pictures with no caption were left out: {:,}, from {} on.", count, first)))
     if found := len(account.questions_found):
         why = (
             tr("the demo's exam tests recall")

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from seatrial.core.shape import COLOURS
 from seatrial.distributed.layout import Recompute
 from seatrial.stages.plan.machine import Machine
 from seatrial.stages.plan.spec import PlanSpec
@@ -55,11 +56,12 @@ def layer_activations(load: Workload, how: Recompute | str, is_host: bool) -> fl
         numbers += query + (query + 2 * kv) * shape.is_pangu
     elif not (shape.is_pangu or is_lean):
         numbers += query + kv  # rotated
-    if not shape.is_gated:
-        numbers += 2 * ffn
-    else:
-        inner = (3 if is_lean or load.compiled else 4) * ffn
-        numbers += shape.top_k * (inner + 2 * hidden) if shape.experts else inner
+    if load.layout.cp > 1 and not is_lean:
+        numbers += 2 * kv * load.layout.cp  # the whole sequence's keys and values
+    numbers += 2 * shape.latent_width + (query + 2 * kv) * shape.qk_norm
+    a_width = 2 if not shape.is_gated else 3 if is_lean or load.compiled else 4
+    numbers += a_width * load.unrouted_ffn
+    numbers += load.routed * shape.top_k * (a_width * ffn + 2 * hidden)
     return load.tokens * numbers * load.width
 
 
@@ -111,7 +113,15 @@ def _activations(load: Workload, stage: Stage, kept: Bytes) -> float:
     if load.interleave > 1:
         in_flight *= 1 + (pp - 1) / (pp * load.interleave)
     plain = stage.layers - stage.recomputed
-    return in_flight * (plain * kept[load.usual_recompute] + stage.recomputed * kept["full"])
+    a_pass = plain * kept[load.usual_recompute] + stage.recomputed * kept["full"]
+    return in_flight * (a_pass + _vision_activations(load))
+
+
+def _vision_activations(load: Workload) -> float:
+    shape, width = load.shape, load.shape.vision_hidden
+    a_block = width if load.layout.recompute == "full" else 8 * width + 2 * shape.vision_ffn
+    ends = COLOURS * shape.patch_size**2 + width + 2 * shape.hidden
+    return load.micro_batch * shape.patches * load.width * (shape.vision_layers * a_block + ends)
 
 
 def _loss_bytes(load: Workload, is_host: bool) -> float:
@@ -129,6 +139,9 @@ def _backward_bytes(load: Workload, stage: Stage, kept: Bytes) -> float:
     shape = load.shape
     rows = load.tokens * (shape.top_k if shape.experts else 1)
     flowing = load.width * (2 * rows * shape.ffn / load.layout.tp + 2 * load.tokens * shape.hidden)
+    # A context rank's gradients of all the keys and values, before and after their exchange.
+    keys = 4 * load.tokens * load.layout.cp * shape.kv_width / load.layout.tp
+    flowing += load.width * keys * (load.layout.cp > 1)
     return flowing + kept["none"] * bool(stage.recomputed) + 4 * load.table_params * stage.is_last
 
 
@@ -205,15 +218,12 @@ def run_goodput(
 
 
 def _costs(best: Estimate, spec: PlanSpec) -> Costs:
-    """Ranks gather each tensor whole, and each copies its share of them to its host."""
+    """Each rank copies its share to its host."""
     load, machine = best.load, best.machine
     whole = _CHECKPOINT_BYTES_A_PARAM * load.shape.params
-    held = _CHECKPOINT_BYTES_A_PARAM * max(sum(load.params_of(stage)) for stage in load.stages)
-    gather = machine.collective_seconds("all_reduce", held, load.data_ranks, load.layout.tp)
-    gather += machine.collective_seconds("all_reduce", held * load.layout.tp, load.layout.tp, 1)
     each = machine.profile.checkpoint_gb_per_s or math.inf
     return Costs(
-        stall_seconds=gather + whole / load.layout.ranks / _COPY_TO_HOST_BYTES_PER_S,
+        stall_seconds=whole / load.layout.ranks / _COPY_TO_HOST_BYTES_PER_S,
         write_seconds=whole / (min(spec.storage_gb_per_s, each * load.layout.ranks) * 1e9),
         down_seconds=spec.restart_minutes * 60,
     )

@@ -20,6 +20,8 @@ from seatrial.stages.plan.timing import step_seconds, straggling
 from seatrial.stages.plan.workload import Workload, stage_layers
 
 _MOST_TOKENS_A_MICRO_BATCH = 2**16
+# Tokens. With fewer, gathering the keys would outweigh attending to them.
+_LEAST_A_CONTEXT_RANK = 8192
 _SECONDS = attrgetter("seconds")
 
 
@@ -88,7 +90,7 @@ def fewest_devices(problem: Problem, batch_is_fixed: bool) -> int | None:
     """The least number, in whole nodes, on which some layout fits."""
     node, fewest = problem.machine.profile.devices_per_node, MAX_DEVICES + 1
     for split in sorted(_model_splits(problem), key=lambda one: math.prod(one.values())):
-        replica = split["tp"] * split["sp"] * split["pp"]
+        replica = _replica(split)
         unit = math.lcm(split["ep"], node // math.gcd(node, replica))
         sizes: range | list[int] = range(unit, (fewest - 1) // replica + 1, unit)
         if "dp" in problem.fixed or batch_is_fixed:
@@ -156,21 +158,30 @@ def _ranks_a_node(problem: Problem, devices: int | None) -> int:
 def _model_splits(problem: Problem, devices: int | None = None) -> Iterator[dict[str, int]]:
     """Every way to split the model itself, among a number of devices if one is given."""
     shape, node = problem.shape, _ranks_a_node(problem, devices)
+    most_cp = problem.seq_len // _LEAST_A_CONTEXT_RANK
     options = {
         "tp": divisors(math.gcd(shape.kv_heads, node)),
         "sp": divisors(math.gcd(shape.heads, problem.seq_len)),
+        "cp": [cp for cp in divisors(problem.seq_len) if cp == 1 or cp <= most_cp],
         "pp": [pp for pp in range(1, shape.layers + 1) if not devices or devices % pp == 0],
         "ep": divisors(shape.experts or 1),
     }
     options |= {key: [value] for key, value in problem.fixed.items() if key in options}
-    for tp, sp, pp, ep in product(*options.values()):
-        if (not devices or devices % (tp * sp * pp * ep) == 0) and shape.heads % (tp * sp) == 0:
-            yield {"tp": tp, "sp": sp, "pp": pp, "ep": ep}
+    for sizes in product(*options.values()):
+        split = dict(zip(options, sizes, strict=True))
+        is_even = shape.heads % (split["tp"] * split["sp"]) == 0
+        if is_even and (not devices or devices % math.prod(sizes) == 0):
+            yield split
+
+
+def _replica(split: Mapping[str, int]) -> int:
+    """The ranks that work on one micro-batch."""
+    return split["tp"] * split["sp"] * split["cp"] * split["pp"]
 
 
 def _splits(problem: Problem) -> Iterator[list[Layout]]:
     for split in _model_splits(problem, problem.devices):
-        dp = problem.devices // (split["tp"] * split["sp"] * split["pp"])
+        dp = problem.devices // _replica(split)
         if problem.fixed.get("dp", dp) == dp:
             yield list(_with_zero(problem, split | {"dp": dp}))
 
@@ -197,7 +208,11 @@ def _micro_batches(problem: Problem, layout: Layout) -> list[int]:
     first, *larger = [n for n in divisors(problem.global_batch // layout.dp) if n >= least]
     return [
         first,
-        *(n for n in larger if n * problem.seq_len / layout.sp <= _MOST_TOKENS_A_MICRO_BATCH),
+        *(
+            n
+            for n in larger
+            if n * problem.seq_len / layout.sequence_ranks <= _MOST_TOKENS_A_MICRO_BATCH
+        ),
     ]
 
 
@@ -243,5 +258,5 @@ def _fitting(problem: Problem, layout: Layout) -> Iterator[Workload]:
         most = max(map(len, stages))
         each = bisect_left(range(most), True, lo=1, key=lambda each: fits(partly(each)))
         yield partly(each) if each < most else full
-        if micro * problem.seq_len // layout.sp >= _MOST_TOKENS_A_MICRO_BATCH // 8:
+        if micro * problem.seq_len // layout.sequence_ranks >= _MOST_TOKENS_A_MICRO_BATCH // 8:
             return

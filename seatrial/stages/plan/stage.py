@@ -58,7 +58,7 @@ class Plan(WithMessages):
 
 def planned(found: Estimate) -> PlannedLayout:
     load, layout = found.load, found.load.layout
-    sizes = layout.model_dump(include={"dp", "tp", "pp", "sp", "ep"})
+    sizes = layout.model_dump(include={"dp", "tp", "pp", "sp", "cp", "ep"})
     settings = layout.model_dump(mode="json", exclude_defaults=True) | {"zero": load.zero}
     settings |= {"recompute": layout.typed_recompute} if "recompute" in settings else {}
     overrides = [f"parallel.{key}={str(value).lower()}" for key, value in settings.items()]

@@ -14,6 +14,7 @@ from seatrial.stages.plan.workload import (
     head,
     last_matmul,
     layer_without_attention,
+    vision,
 )
 
 Seconds = dict[str, float]
@@ -69,7 +70,9 @@ class _Costs:
         core = attention_core(load, is_host)
         passes = _FLASH_WITH_BACKWARD if load.flash_attention else _WITH_BACKWARD
         self.layer = self._priced(rest * _WITH_BACKWARD + core * passes)
-        self.head = self._priced(head(load) * _WITH_BACKWARD)
+        # A model that reads pictures has one stage.
+        seeing = _WITH_BACKWARD + (load.layout.recompute == "full")
+        self.head = self._priced(head(load) * _WITH_BACKWARD + vision(load) * seeing)
         self.core_again = sum(self._priced(core).values())
         self.exchanges = self._exchanges(sum(self.layer.values()))
         again = rest + core
@@ -164,8 +167,12 @@ class _Costs:
             machine.collective_seconds("all_to_all", size * one / layout.tp, layout.sp, layout.tp)
             for one in (*heads, shape.query_width)
         )
-        routed, stride = size * shape.hidden * shape.top_k, layout.tp * layout.sp
-        expert = 2 * machine.collective_seconds("all_to_all", routed, layout.ep, stride)
+        keys = 2 * heads[1] / layout.tp * size * layout.cp
+        sequence += machine.collective_seconds("all_gather", keys, layout.cp, layout.tp * layout.sp)
+        routed, stride = size * shape.hidden * shape.top_k, layout.tp * layout.sequence_ranks
+        expert = (
+            2 * load.routed * machine.collective_seconds("all_to_all", routed, layout.ep, stride)
+        )
         return {
             "tensor_communication": tensor,
             "sequence_communication": sequence,
@@ -228,7 +235,7 @@ _REMEDIES = {
         tr("it needs faster links in a node"),
     ),
     "sequence_communication": (
-        tr("sequence parallelism's all-to-all"),
+        tr("passing a sequence's keys between its ranks"),
         tr("it needs faster links"),
     ),
     "expert_communication": (

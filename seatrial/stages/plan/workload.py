@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Literal
 
-from seatrial.core.shape import Shape
+from seatrial.core.shape import COLOURS, Shape
 from seatrial.core.spec import Precision
 from seatrial.distributed.layout import Layout, Recompute
 
@@ -67,7 +67,7 @@ class Workload:
     @cached_property
     def tokens(self) -> int:
         """A micro-batch's tokens on one rank."""
-        return self.micro_batch * self.seq_len // self.layout.sp
+        return self.micro_batch * self.seq_len // self.layout.sequence_ranks
 
     @cached_property
     def micro_batches(self) -> float:
@@ -79,7 +79,7 @@ class Workload:
 
     @cached_property
     def data_ranks(self) -> int:
-        return self.layout.dp * self.layout.sp
+        return self.layout.data_ranks
 
     @property
     def usual_recompute(self) -> Recompute:
@@ -107,15 +107,27 @@ class Workload:
         return list({stage.kind: stage for stage in reversed(self.stages)}.values())
 
     @cached_property
+    def routed(self) -> float:
+        """The share of the layers that have experts. Every layer is taken to be the mean one."""
+        return self.shape.expert_layers / self.shape.layers
+
+    @cached_property
+    def unrouted_ffn(self) -> float:
+        """A rank's feed-forward width in the mean layer, without the routed experts."""
+        shape = self.shape
+        width = (1 - self.routed) * shape.dense_width + self.routed * shape.shared_ffn
+        return width / self.layout.tp
+
+    @cached_property
     def layer_params(self) -> tuple[float, float]:
         """A rank's share of one layer: the dense weights, and the experts'."""
         shape, layout = self.shape, self.layout
-        attention = 2 * shape.hidden * (shape.query_width + shape.kv_width) / layout.tp
-        feed_forward = (3 if shape.is_gated else 2) * shape.hidden * shape.ffn / layout.tp
-        whole = (2 + shape.experts) * shape.hidden
-        if shape.experts:
-            return attention + whole, feed_forward * shape.experts / layout.ep
-        return attention + feed_forward + whole, 0.0
+        latent = shape.hidden * shape.latent_width
+        attention = latent + (shape.attention_weights - latent) / layout.tp
+        a_width = (3 if shape.is_gated else 2) * shape.hidden
+        whole = (2 + self.routed * shape.experts) * shape.hidden
+        experts = self.routed * a_width * shape.ffn / layout.tp * shape.experts / layout.ep
+        return attention + a_width * self.unrouted_ffn + whole, experts
 
     @property
     def table_params(self) -> float:
@@ -128,7 +140,10 @@ class Workload:
         tables = (stage.index == 0) + stage.is_last
         positions = tables * self.shape.positions * self.shape.hidden * self.is_ours
         words = (min(1, tables) if self.shape.is_tied else tables) * self.table_params
-        return stage.layers * dense + words + positions, stage.layers * experts
+        return (
+            stage.layers * dense + words + positions + self.shape.vision_params,
+            stage.layers * experts,
+        )
 
     def partition_of(self, stage: Stage) -> float:
         """The weights whose optimizer state a rank holds."""
@@ -192,25 +207,58 @@ def layer_without_attention(load: Workload, is_host: bool) -> Work:
     experts = shape.experts // load.layout.ep or 1
     chosen = shape.top_k if shape.experts else 1
     rows, ups = tokens * chosen / experts, 2 if shape.is_gated else 1
-    work = linear(load, hidden, query + 2 * kv) + linear(load, query, hidden)
+    work = _attention_projections(load)
     if shape.experts:
         each = matmul(rows, hidden, ups * ffn, width) + matmul(rows, ffn, hidden, width)
-        work += replace(each * experts, kernels=2)  # two grouped products
-    else:
-        work += linear(load, hidden, ups * ffn) + linear(load, ffn, hidden)
+        work += replace(each * experts, kernels=2) * load.routed  # two grouped products
+    if unrouted := load.unrouted_ffn:
+        work += linear(load, hidden, ups * unrouted) + linear(load, unrouted, hidden)
     # Numbers read and written, a token. Unfused, each arithmetic step is a pass of its own.
     is_fused = load.compiled or not load.is_ours
     norm = 5 if is_host and not (is_fused or shape.is_pangu) else 2
     repeated = (2 * norm + 6) * hidden / (tp if load.splits_norms else 1)
     rope = 0 if shape.is_pangu else (2 if is_fused else 7) * (query + kv)
-    activation = chosen * ffn * (2 if not shape.is_gated else 3 if is_fused else 5)
+    rope += 4 * (query + kv) * bool(shape.qk_norm or shape.kv_rank)  # norms, or joining the parts
+    inner = load.routed * chosen * ffn + unrouted
+    activation = inner * (2 if not shape.is_gated else 3 if is_fused else 5)
     kernels = 8 if is_fused or shape.is_pangu else 22
     routing = 0.0
     if shape.experts:
-        work += matmul(tokens, hidden, shape.experts, 4)
-        routing, kernels = (11 * chosen + 2) * hidden, kernels + 30
+        work += matmul(tokens, hidden, shape.experts, 4) * load.routed
+        routing, kernels = load.routed * (11 * chosen + 2) * hidden, kernels + 30
     moved = tokens * width * (repeated + rope + activation + routing)
     return work + Work(other_bytes=moved, kernels=kernels)
+
+
+def _attention_projections(load: Workload) -> Work:
+    shape, tp = load.shape, load.layout.tp
+    out = linear(load, shape.value_width / tp, shape.hidden)
+    if not shape.kv_rank:
+        return linear(load, shape.hidden, (shape.query_width + 2 * shape.kv_width) / tp) + out
+    keys = shape.heads * (shape.head_size - shape.rotated_size)
+    work = matmul(load.tokens, shape.hidden, shape.latent_width, load.width)
+    work += linear(load, shape.q_rank or shape.hidden, shape.query_width / tp)
+    return work + linear(load, shape.kv_rank, (keys + shape.value_width) / tp) + out
+
+
+def vision(load: Workload) -> Work:
+    """The vision encoder and the projector."""
+    shape, width = load.shape, load.shape.vision_hidden
+    if not (rows := load.micro_batch * shape.patches):
+        return Work()
+    inner = (
+        (width, 3 * width),
+        (width, width),
+        (width, shape.vision_ffn),
+        (shape.vision_ffn, width),
+    )
+    ends = ((COLOURS * shape.patch_size**2, width), (width, shape.hidden), (shape.hidden,) * 2)
+    block, rest = (
+        sum((matmul(rows, a, b, load.width) for a, b in sizes), Work()) for sizes in (inner, ends)
+    )
+    moved = rows * load.width * (14 * width + 2 * shape.vision_ffn)
+    block += Work(attention_flops=4 * rows * shape.patches * width, other_bytes=moved, kernels=8)
+    return block * shape.vision_layers + rest
 
 
 def last_matmul(load: Workload) -> Work:
@@ -224,7 +272,9 @@ def attention_core(load: Workload, is_host: bool) -> Work:
     rows = load.tokens * shape.heads / load.layout.tp
     scores, operands = rows * load.seq_len, 4 * rows * shape.head_size * load.width
     if load.flash_attention:
-        computed = min(1.0, (1 + _KEYS_A_BLOCK[is_host] / load.seq_len) / 2)
+        whole = shape.layers * shape.attention_flops(load.seq_len)
+        unwindowed = shape.all_attention_flops(load.seq_len) / whole
+        computed = min(1.0, (unwindowed + _KEYS_A_BLOCK[is_host] / load.seq_len) / 2)
         flops = 4 * scores * computed * (shape.head_size + _SOFTMAX_AS_DIMENSIONS)
         return Work(attention_flops=flops, other_bytes=operands, kernels=2)
     # The scores are written, then read and written by the softmax and the dropout, then read.
@@ -237,5 +287,6 @@ def head(load: Workload) -> Work:
     columns = load.shape.vocab / load.layout.tp
     # torch's own loss casts them and keeps each pass apart, which doubles the traffic.
     passes = 4 if load.stack == "fsdp" else 2
-    loss = Work(other_bytes=passes * 4 * load.tokens * columns, kernels=12)
-    return matmul(load.tokens, load.shape.hidden, columns, load.width) + loss
+    scored = load.tokens - load.micro_batch * max(0, load.shape.patches - 1)
+    loss = Work(other_bytes=passes * 4 * scored * columns, kernels=12)
+    return matmul(scored, load.shape.hidden, columns, load.width) + loss

@@ -12,26 +12,32 @@ from seatrial.core.writing import write_records
 from seatrial.distributed.rank import Rank
 from seatrial.evaluation.inference import sample
 from seatrial.evaluation.language_model import reader_of
+from seatrial.evaluation.scoring import what_is_left
 from seatrial.launch.job_file import AskJob
+from seatrial.model.config import shape_in
 from seatrial.model.decoder import Decoder
-from seatrial.model.huggingface import read_model
+from seatrial.model.serving import files_source, in_step, is_worth_sharding, loaded
 from seatrial.training.data_loader import padded, text_scores
 from seatrial.training.dataset import Answer, Text
 
 _EMBEDDING_SIZE = 64
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def ask(job: AskJob, rank: Rank) -> None:
-    parts = {file: places for file, places in job.parts.items() if not file.exists()}
-    rank.barrier()  # all agree on what is left
+    places = job.parts
+    parts = what_is_left([*places], lambda file: file, rank)
     lines = job.texts.read_bytes().splitlines()
-    model = read_model(job.model)[0].to(rank.device, DTYPES[job.precision])
+    shape, dtype = shape_in(job.model)[0], DTYPES[job.precision]
+    among = rank if is_worth_sharding(shape, dtype, rank, None) else None
+    model = loaded(shape, files_source(job.model, shape), rank.device, dtype, among)
     answer = _sampler(job, model, rank) if job.samples else partial(_scored, job, model, rank)
-    mine = list(parts)[rank.index :: rank.world]
-    for done, file in enumerate(mine, 1):
-        write_records(file, [answer(Text.model_validate_json(lines[n]), n) for n in parts[file]])
-        rank.emit(Scored(job=job.name, done=done, total=len(mine)))
+    mine = parts[rank.index :: rank.world]
+    with in_step(model if among else None, rank):
+        for done, file in enumerate(mine, 1):
+            texts = ((Text.model_validate_json(lines[n]), n) for n in places[file])
+            write_records(file, [answer(*one) for one in texts])
+            rank.emit(Scored(job=job.name, done=done, total=len(mine)))
     while not all(file.exists() for file in parts):  # a collective would time out
         time.sleep(0.1)
     rank.emit(Finished(job=job.name, status="ok"))

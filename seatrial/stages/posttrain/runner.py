@@ -55,7 +55,8 @@ class PosttrainSetup:
         """Uneven texts suit neither a pipeline nor split sequences, so those ranks take data."""
         layout = self.layout
         recompute = layout.recompute if isinstance(layout.recompute, str) else "full"
-        changes = {"dp": layout.dp * layout.pp * layout.sp, "pp": 1, "sp": 1, "tp_overlap": False}
+        changes = {"dp": layout.data_ranks * layout.pp, "pp": 1, "sp": 1, "cp": 1}
+        changes["tp_overlap"] = False
         return layout.model_copy(update=changes | {"recompute": recompute})
 
 

@@ -49,6 +49,10 @@ def starting_model(spec: PosttrainSpec) -> Path:
             "folder, such as a finished run's train/model.",
             spec.model,
         )
+    if shape_in(model)[0].patches:
+        raise BadInput(
+            "{} is for models of text alone, and this one reads pictures. Drop it.", "posttrain"
+        )
     return model
 
 

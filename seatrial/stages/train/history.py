@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from seatrial.core.events import (
     Committed,
+    Copied,
     Event,
     Examined,
     Finished,
@@ -50,6 +51,9 @@ class RunHistory:
         """For each checkpoint, how long training stood still."""
         self.writes: list[float] = []
         """And how much later it could be loaded."""
+        self.copies: list[float] = []
+        """For each durable copy that the nodes made, how long that took."""
+        self.mismatched_loss: float | None = None
         self._cold_steps: set[int] = set()
         for event in events:
             self.add(event)
@@ -84,6 +88,9 @@ class RunHistory:
                 self.spikes.add(event.loss)
             case Validated():
                 self.validations[event.step] = event.loss
+                self.mismatched_loss = event.mismatched_loss
+            case Copied():
+                self.copies.append(event.seconds)
             case Remixed():
                 self.remixes.append(event)
             case Examined():

@@ -62,8 +62,24 @@ def await_exam(job: TrainJob, step: int) -> None:
     unseen(part.file for part in (job.exam.at(step).parts if job.exam else ()))
 
 
-def mfu(job: TrainJob, tokens_per_s: float, peak_flops: float, *, causal: bool = False) -> float:
-    return tokens_per_s * job.shape.flops_per_token(job.seq_len, causal=causal) / peak_flops
+def _flops_per_token(job: TrainJob, history: RunHistory) -> float:
+    """With masked documents each step has its own, and this is the timed steps' mean."""
+    own = [step.flops / job.tokens_per_step for step in history.warm_steps if step.flops]
+    return fmean(own) if own else job.shape.flops_per_token(job.seq_len)
+
+
+def _input_metrics(job: TrainJob, history: RunHistory) -> dict[str, float]:
+    if not (steps := history.warm_steps):
+        return {}
+    seconds = sum(step.seconds for step in steps)
+    metrics = {"train/input_stall_share": sum(step.data_seconds for step in steps) / seconds}
+    if job.document_end is not None:
+        whole = job.shape.flops_per_token(job.seq_len)
+        metrics["train/masked_flops_share"] = 1 - _flops_per_token(job, history) / whole
+    if job.shape.patches:
+        metrics["train/pictures_per_s"] = len(steps) * job.global_batch / seconds
+        metrics["train/flops_per_picture"] = job.shape.picture_flops
+    return metrics
 
 
 def final_findings(job: TrainJob, history: RunHistory, out: Path) -> Findings:
@@ -71,13 +87,18 @@ def final_findings(job: TrainJob, history: RunHistory, out: Path) -> Findings:
     measured: dict[str, float] = {
         "train/params": job.shape.params,
         "train/matmul_params": job.shape.matmul_params,
-        **({} if job.tuning else {"train/flops_per_token": job.shape.flops_per_token(job.seq_len)}),
+        **({} if job.tuning else {"train/flops_per_token": _flops_per_token(job, history)}),
         "train/steps_done": done,
         "train/tokens": sum(s.tokens or 0 for s in history.steps) or done * job.tokens_per_step,
         **_speed(job, history),
         **_sustained(job, history),
         **stability_metrics(history),
+        **_input_metrics(job, history),
     }
+    if history.ready:
+        measured["stability/corruption_watched"] = history.ready.watches_corruption * 1
+    if history.copies:
+        measured["stability/durable_copy_seconds"] = fmean(history.copies)
     files = _tables(job, history, out)
     if history.attempts and attempts_in(out):
         files["train/timeline"] = out / "timeline.json"
@@ -92,6 +113,8 @@ def final_findings(job: TrainJob, history: RunHistory, out: Path) -> Findings:
         measured["train/tensor_memory_gib"] = history.tensor_gib
     if history.val_loss is not None:
         measured["train/val_loss"] = history.val_loss
+        if history.mismatched_loss is not None:
+            measured["train/val_loss_shuffled_pictures"] = history.mismatched_loss
         if job.export:
             files["train/model"] = job.export.folder
     if routings := [step.routing for step in history.steps if step.routing and not step.trouble]:
@@ -196,15 +219,32 @@ def _speed(job: TrainJob, history: RunHistory) -> dict[str, float]:
     if not history.peak:
         return speed
     peak = history.peak.flops_per_s
-    if (causal := mfu(job, tokens_per_s, peak, causal=True)) > 1:
+    mfus, causal, hfus = _step_flops(job, history.warm_steps) / seconds / peak
+
+    def middle(shares: NDArray[np.float64]) -> float:
+        """The median step's. Of two in the middle it takes the mean time, as throughput does."""
+        return float(1 / np.median(1 / shares))
+
+    if middle(causal) > 1:
         return speed | {"train/peak_tflops": peak / 1e12}
-    recomputed = job.layout.recomputed_flops(job.shape, job.seq_len)
     return speed | {
         "train/peak_tflops": peak / 1e12,
-        "train/mfu": mfu(job, tokens_per_s, peak),
-        "train/mfu_causal": causal,
-        "train/hfu": mfu(job, tokens_per_s, peak) + tokens_per_s * recomputed / peak,
+        "train/mfu": middle(mfus),
+        "train/mfu_causal": middle(causal),
+        "train/hfu": middle(hfus),
     }
+
+
+def _step_flops(job: TrainJob, steps: Sequence[Step]) -> NDArray[np.float64]:
+    """Each step's model FLOPs, those under the causal convention, and those with recomputation."""
+    shape, length, layout, tokens = job.shape, job.seq_len, job.layout, job.tokens_per_step
+    usual = shape.flops_per_token(length)
+    # Masks of documents spare attention alone, which these counts have in full.
+    spared = np.array([usual - step.flops / tokens if step.flops else 0 for step in steps])
+    again = layout.recomputed_attention_flops(shape, length) / shape.all_attention_flops(length)
+    causal = shape.flops_per_token(length, causal=True) - spared / 2
+    recomputed = layout.recomputed_flops(shape, length) - again * spared
+    return float(tokens) * np.array([usual - spared, causal, usual - spared + recomputed], float)
 
 
 def _uneven_speed(history: RunHistory) -> dict[str, float]:

@@ -12,18 +12,25 @@ from seatrial.backends.profiles import DeviceProfile
 from seatrial.backends.registry import find_hardware
 from seatrial.core.errors import BadInput, reason_of, suggest
 from seatrial.core.messages import ngettext, tr
-from seatrial.core.shape import Shape
+from seatrial.core.shape import Shape, Traits
 from seatrial.core.spec import Precision
+from seatrial.core.writing import read_record
 from seatrial.distributed.layout import Layout, check_layout, largest_divisor, micro_batch_for
 from seatrial.evaluation.job import TrainingExam
 from seatrial.launch.spec import Cluster
 from seatrial.stages.data.stage import PreparedData
+from seatrial.stages.data.tokenizer import load_tokenizer
+from seatrial.stages.evaluate import find_model
 from seatrial.stages.train.spec import ModelSpec, TrainSpec
+from seatrial.training.captions import PICTURES_FILE, PictureIndex
 from seatrial.training.job import TrainJob
+from seatrial.training.shuffle import MOST_IN_A_TABLE, Shuffle
 
 _NOT_SIZES = {
     *("architecture", "activation", "tied", "rope_base"),
     *("experts", "top_k", "capacity", "aux_weight"),
+    *("norm_eps", "qkv_bias", "out_bias", "up_bias", "down_bias", "qk_norm", "rope_scaling"),
+    *("scoring", "normalize_gates", "gate_scale", "expert_groups", "top_groups", "bias_rate"),
 }
 # The best batch grows as about this power of the parameters (Porian et al. 2024).
 _BATCH_EXPONENT = 2 / 3
@@ -126,6 +133,14 @@ class Setup:
     points_devices: int | None = None
 
     def __post_init__(self) -> None:
+        if self.model.image_size:
+            pictures = read_record(self.data.tokens / PICTURES_FILE, PictureIndex)
+            if not (pictures and pictures.size == self.model.image_size):
+                raise BadInput(
+                    "The data has no pictures of model.image_size={}. Prepare it with this model.",
+                    self.model.image_size,
+                )
+            return
         if (tokens := self.data.index.count("train")) <= self.train.seq_len:
             raise BadInput(
                 "The training split has {} tokens, too few for one sequence of train.seq_len={}. "
@@ -134,7 +149,7 @@ class Setup:
                 self.train.seq_len,
             )
 
-        if (tokens := self.data.index.count("val")) <= self.layout.sp:
+        if (tokens := self.data.index.count("val")) <= len(self.layout.sequence_pieces):
             raise BadInput(
                 ngettext(
                     "The validation split has only {} token. Raise data.val_share.",
@@ -160,7 +175,7 @@ class Setup:
         """A small run's job. It starts from one rank, since every layout trains the same model."""
         most = micro_batch_for(self.layout, self.train.global_batch, self.train.micro_batch)
         micro_batch = largest_divisor(batch, up_to=most)
-        own = {"compile": False, "global_batch": batch, "micro_batch": micro_batch}
+        own = {"init": None, "compile": False, "global_batch": batch, "micro_batch": micro_batch}
         train = self.train.model_copy(update=own)
         small = replace(self, layout=Layout(), train=train)
         return small.job(name, shape, train.steps_for(tokens), lr)
@@ -180,6 +195,21 @@ class Setup:
             )
         total = sum(weights.values())
         return {name: weight / total for name, weight in weights.items() if weight}
+
+    @cached_property
+    def document_end(self) -> int | None:
+        """Random tokens have no end mark, so id 0 stands for one."""
+        if not (self.train.mask_documents and self.data.tokenizer):
+            return 0 if self.train.mask_documents else None
+        vocabulary = load_tokenizer(str(self.data.tokenizer))
+        return vocabulary.tokenizer.token_to_id(vocabulary.end_of_text)
+
+    @property
+    def shuffle(self) -> Shuffle:
+        samples = self.data.index.count("train") // self.train.seq_len
+        if self.model.image_size:
+            samples = PictureIndex.read(self.data.tokens).counts["train"]
+        return self.train.shuffle or ("table" if samples <= MOST_IN_A_TABLE else "computed")
 
     def compiles(self, shape: Shape, steps: int) -> bool:
         if self.train.compile is not None:
@@ -208,6 +238,9 @@ class Setup:
             layout=self.layout.with_usual_overlap(precision, is_host),
             val_sequences=train.val_sequences,
             mix=self.mix,
+            shuffle=self.shuffle,
+            document_end=self.document_end,
+            start=find_model(train.init, key="train.init") if train.init else None,
             noise=train.noise,
             compile=self.compiles(shape, steps),
             kernels=train.kernels,
@@ -231,11 +264,12 @@ def shape_of(model: ModelSpec, hidden: int, vocab: int, seq_len: int) -> Shape:
         # SwiGLU has three matrices, so 8/3 of the width costs what 4 times does with two.
         # A token's experts share that width between them.
         active = model.top_k if model.experts else 1
-        kv_heads, ffn, positions = _usual_kv_heads(heads), math.ceil(hidden / 6 / active) * 16, 0
+        kv_heads = heads if model.kv_rank else _usual_kv_heads(heads)
+        ffn, positions = math.ceil(hidden / 6 / active) * 16, 0
         ffn = ffn if model.activation == "swiglu" else ffn * 3 // 2
     try:
         return Shape(
-            **model.model_dump(include=_NOT_SIZES),
+            **model.model_dump(include={*_NOT_SIZES, *Traits.model_fields}),
             hidden=hidden,
             # Near the published shapes: 13 layers at width 1,024, 29 at 4,096.
             layers=model.layers or max(2, round(math.sqrt(hidden) / 2 - 3)),

@@ -2,23 +2,23 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from seatrial.backends.kernels.spec import KernelSpec
-from seatrial.core.shape import Activation, Architecture
+from seatrial.core.shape import Activation, Architecture, Traits
 from seatrial.core.spec import Count, CountOrZero, Positive, Precision, Share, Spec
+from seatrial.files.locations import path_or_name
 from seatrial.model.config import NoiseSpec
 from seatrial.training.dataset import Mix
 from seatrial.training.job import OptimizerSpec
+from seatrial.training.shuffle import Shuffle
 
 JOULES_A_KWH = 3.6e6
 
 LLAMA_3_DEVICE_MTBF_HOURS = 50_677
 
 
-class ModelSpec(Spec):
-    """`hidden` is the one dial: each size that is left unset follows from it."""
-
+class _Sizes(Spec):
     architecture: Architecture = "llama"
     """`llama`, or `pangu`: learned positions, LayerNorm, GELU, tied embeddings, a query layer."""
     hidden: Count | None = None
@@ -57,9 +57,15 @@ class ModelSpec(Spec):
     """The weight of the loss that balances the experts' load."""
 
 
+class ModelSpec(Traits, _Sizes):
+    """`hidden` is the one dial: each size that is left unset follows from it."""
+
+
 class TrainSpec(Spec):
     enabled: bool = True
     """Whether `run` trains the full model."""
+    init: Annotated[str | None, BeforeValidator(path_or_name)] = None
+    """A Hugging Face folder or name, or a run's folder. It gives weights, shape and tokenizer."""
     budget_flops: Positive = 1e13
     """The full run's compute, from which unset sizes and steps follow."""
     steps: CountOrZero | None = None
@@ -74,6 +80,10 @@ class TrainSpec(Spec):
     """The peak learning rate. Unset: the pilots choose."""
     mix: Mix | None = None
     """The domains' weights, such as `{law:3,web:1}`. Unset: the pilots', or each one's size."""
+    mask_documents: bool = False
+    """Whether a token sees only its own document, of those that are packed into a sequence."""
+    shuffle: Shuffle | None = None
+    """`table`, which each rank holds, or `computed`. Unset: a table of up to a million samples."""
     precision: Precision | None = None
     """`fp32`, `bf16`, `fp16` or `fp8`. Unset: the backend's default."""
     compile: bool | None = None

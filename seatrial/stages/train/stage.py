@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from seatrial.checkpoint.manifest import CheckpointSpec, Export, steps_in
+from seatrial.checkpoint.manifest import Checkpointing, CheckpointSpec, Export, steps_in
 from seatrial.checkpoint.tiers import DurableTier, settled_tiers
 from seatrial.core.errors import Diverged, RunFailed
 from seatrial.core.events import (
@@ -45,7 +45,6 @@ from seatrial.training.job import KERNELS_FILE, TrainJob
 
 _MOST_FAULTS_TOLD = 12
 _WHAT_IS_TRAINED = {
-    "shape",
     "seed",
     "steps",
     "seq_len",
@@ -56,6 +55,7 @@ _WHAT_IS_TRAINED = {
     "mix",
     "noise",
 }
+_IF_IT_IS_SET = {"start", "document_end", "shuffle"}
 
 
 def full_job(
@@ -69,8 +69,11 @@ def full_job(
 ) -> TrainJob:
     out, tokenizer, job = out.absolute(), setup.data.tokenizer, setup.job("train", shape, steps, lr)
     # Outside `out`, a run's checkpoints must be told from those of every other run.
-    trained = job.model_dump(mode="json", include=_WHAT_IS_TRAINED)
+    trained = job.model_dump(mode="json", include=_WHAT_IS_TRAINED) | {"shape": shape.identity()}
+    trained |= job.model_dump(mode="json", include=_IF_IT_IS_SET, exclude_defaults=True)
     name = f"run-{key_of(str(out), trained, setup.data.account.tokens_hash)}"
+    if job.start and (job.start / "tokenizer.json").exists():
+        tokenizer = None  # its own goes with it, chat template and all
     export = Export(folder=out / "model", tokenizer=tokenizer and tokenizer.absolute())
     extras = {
         "val_every": math.ceil(steps / setup.train.validations),
@@ -168,25 +171,46 @@ def _supervise(job: TrainJob, cluster: Cluster, out: Path, reporter: _Reporter, 
     if not (saving and saving.durable):
         supervise(job, cluster, out, reporter.listen)
         return
-    is_remote, had_saved = not cluster.is_this_machine, bool(reporter.history.writes)
+    is_remote, history = not cluster.is_this_machine, reporter.history
     tier = DurableTier(saving.durable, saving.name, saving.folder, saving.durable_keep, is_remote)
+    had_saved = bool(history.writes)
 
     def restore(note: Callable[[Event], None]) -> bool:
-        return tier.restore(note, had_saved)
+        if saving.per_node:  # the nodes fetch what they lack
+            return tier.restore(note, bool(history.copies), may_fetch=False)
+        return tier.restore(note, had_saved or bool(history.copies))
 
     def listen(event: Event) -> None:
         reporter.listen(event)
         while tier.problems:
             reporter.record(Warned(message=tier.problems.pop(0), alarm="failed_checkpoint"))
-        if isinstance(event, Committed) and event.step % saving.durable_every == 0:
-            tier.offer(event.step)
+        match event:
+            case Committed(nodes_copy=False) if event.step % saving.durable_every == 0:
+                tier.offer(event.step)
 
-    # Ranks are not given the URL, which may hold a password.
-    local_only = saving.model_copy(update={"durable": None})
-    with _copied_in_the_end(tier, saving.folder, cluster.launcher.stop_seconds, sink):
-        supervise(
-            job.model_copy(update={"checkpointing": local_only}), cluster, out, listen, restore
-        )
+    with (
+        _for_the_ranks(saving, tier, is_remote) as theirs,
+        _copied_in_the_end(tier, saving.folder, cluster.launcher.stop_seconds, sink),
+    ):
+        supervise(job.model_copy(update={"checkpointing": theirs}), cluster, out, listen, restore)
+
+
+@contextmanager
+def _for_the_ranks(
+    saving: Checkpointing, tier: DurableTier, is_remote: bool
+) -> Iterator[Checkpointing]:
+    """On other hosts they are given the durable tier, to copy to it themselves."""
+    mark = None
+    if saving.per_node or is_remote:
+        # If the tier is away, the launcher says so when it copies.
+        with suppress(*[Exception] * (not saving.per_node)):
+            mark = tier.folder.leave_mark()
+    try:
+        yield saving.model_copy(update={"mark": mark} if mark else {"durable": None})
+    finally:
+        if mark:
+            with suppress(Exception):  # each file system has errors of its own
+                tier.folder.remove_mark(mark)
 
 
 @contextmanager

@@ -13,6 +13,8 @@ _SAME_TRAINING = {
     "model": ("model.",),
     "batch": ("train.global_batch", "train.seq_len"),
     "data mix": ("train.mix",),
+    "order of samples": ("train.shuffle",),
+    "document masks": ("train.mask_documents",),
     "noise": ("train.noise.",),
     "post-training": ("posttrain.enabled",),
     "optimizer": ("train.lr", "train.steps", "train.optimizer."),

@@ -150,7 +150,8 @@ def fingerprint_gap(run: Run) -> str | None:
         return _unreadable("train/fingerprint.json")
     if not run.shape:
         return _unreadable(RECIPE_FILE)
-    if len(found.layers) != (layers := run.settings["model.layers"] + 2):
+    layers = run.settings["model.layers"] + 2 + bool(run.settings["model.image_size"])
+    if len(found.layers) != layers:
         return _cut_short("train/fingerprint.json", len(found.layers), layers)
     sketches = [one for at in found.layers for one in (at.weights, at.output, at.gradient)]
     if any(len(sketch.projection) != SUMS for sketch in sketches):

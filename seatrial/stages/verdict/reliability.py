@@ -354,10 +354,14 @@ def _why_unseen(event: _HardwareEvent, run: Run) -> str | None:
             return tr("One rank has no links.")
     if event.name == "stragglers" and run.result.environment.get("ranks") == "1":
         return tr("One rank has no peer to be slower than.")
+    if event.name == "stragglers" and settings.get("train.mask_documents"):
+        return tr("With masked documents, each rank has other work.")
+    # The first release only compared replicas, which ZeRO's all-gather makes alike again.
     replicas = (settings.get("parallel.dp") or 1) * (settings.get("parallel.sp") or 1)
-    is_compared = settings.get("parallel.zero") != 3 and settings.get("faults.check_every")
-    if event is _CORRUPTION and not (replicas > 1 and is_compared):
-        return tr("The candidate compared no replicas of its weights.")
+    is_compared = settings.get("parallel.zero") == 0 and settings.get("faults.check_every")
+    is_watched = run.metrics.get("stability/corruption_watched") or (replicas > 1 and is_compared)
+    if event is _CORRUPTION and not is_watched:
+        return tr("The candidate was not checked for corruption.")
     return None
 
 

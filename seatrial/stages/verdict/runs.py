@@ -87,7 +87,8 @@ class Run:
             )
         chosen = {key: choice.value for key, choice in self.result.choices.items()}
         shape = {f"model.{key}": value for key, value in (self.shape or {}).items()}
-        return _DEFAULTS | config | chosen | shape
+        settings = _DEFAULTS | config | chosen | shape
+        return settings | {"train.shuffle": settings["train.shuffle"] or "table"}
 
     @cached_property
     def shape(self) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from seatrial.checkpoint.manifest import Export
 from seatrial.core.writing import write_records
 from seatrial.distributed.layout import Layout
 from seatrial.model.config import shape_in
-from seatrial.model.huggingface import read_model
+from seatrial.model.serving import read_model
 from seatrial.stages.posttrain.conversations import Conversation
 from seatrial.stages.posttrain.templating import Chat
 from seatrial.training.data_loader import padded, text_scores

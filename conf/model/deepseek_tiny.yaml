@@ -1,0 +1,21 @@
+# DeepSeek-V3's architecture, small enough for a CPU.
+layers: 3
+hidden: 64
+ffn: 32
+heads: 4
+kv_heads: 4
+head_size: 24
+kv_rank: 16
+q_rank: 32
+norm_eps: 1.0e-6
+experts: 8
+top_k: 2
+shared_ffn: 32
+dense_layers: [0]
+dense_ffn: 128
+scoring: sigmoid
+gate_scale: 2.5
+expert_groups: 4
+top_groups: 2
+bias_rate: 0.001
+aux_weight: 0.0001

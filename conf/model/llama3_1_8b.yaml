@@ -1,0 +1,12 @@
+# Llama 3.1 8B.
+layers: 32
+hidden: 4096
+ffn: 14336
+heads: 32
+kv_heads: 8
+vocab: 128256
+rope_base: 500000
+rope_scaling:
+  factor: 8
+  ramp: [1.220703125e-4, 4.8828125e-4]  # 1 and 4 turns in 8,192 tokens
+context: 8192

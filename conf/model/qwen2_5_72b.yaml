@@ -1,0 +1,10 @@
+# Qwen2.5-72B.
+layers: 80
+hidden: 8192
+ffn: 29568
+heads: 64
+kv_heads: 8
+vocab: 152064
+rope_base: 1000000
+qkv_bias: true
+context: 4096

@@ -1,0 +1,15 @@
+# Qwen3-30B-A3B.
+layers: 48
+hidden: 2048
+ffn: 768
+heads: 32
+kv_heads: 4
+head_size: 128
+vocab: 151936
+rope_base: 1000000
+norm_eps: 1.0e-6
+qk_norm: true
+experts: 128
+top_k: 8
+aux_weight: 0.008
+context: 4096
