@@ -80,6 +80,17 @@ def gathered(x: Tensor, axis: Axis) -> list[Tensor]:
     return everyone
 
 
+def gather_in_place(whole: Tensor, own: Tensor, group: dist.ProcessGroup | None = None) -> None:
+    """Fills a flat tensor with each rank's equal part."""
+    parts = whole.view(-1, len(own)).unbind()
+    mine = parts[dist.get_rank(group)].copy_(own)
+    if not whole.is_cpu:
+        dist.all_gather_into_tensor(whole, mine, group)
+        return
+    for rank, part in enumerate(parts):  # gloo's all-gather would hold a second whole
+        dist.broadcast(part, group=group, group_src=rank)
+
+
 def _start_sum(x: Tensor, axis: Axis, pending: list[dist.Work]) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
     # Through `.data`, or the collective's write would look to autograd like a change in place.

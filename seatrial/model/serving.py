@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from seatrial.core.shape import Shape
+from seatrial.distributed.collectives import gather_in_place
 from seatrial.distributed.pieces import Piece
 from seatrial.distributed.rank import Rank
 from seatrial.model.config import shape_in
@@ -67,9 +68,22 @@ def loaded(
     for piece, tensor in source([*views]):
         views[piece].copy_(tensor)
         del tensor
-    for module in model.modules():
-        if own := {n: (shares[id(w)], w.shape) for n, w in module.named_parameters(recurse=False)}:
-            (_share_out if among else _set_weights)(module, own)
+    owners = {
+        module: own
+        for module in model.modules()
+        if (own := [(n, shares[id(w)], w.shape) for n, w in module.named_parameters(recurse=False)])
+    }
+    # Modules run one at a time, so each one's weights are gathered into the same room.
+    most = max(sum(len(share) for _, share, _ in own) for own in owners.values())
+    room = torch.empty(most * world if among else 0, dtype=dtype, device=device)
+    for module, own in owners.items():
+        start = 0
+        for name, share, size in own:
+            whole = room[start : (start := start + len(share) * world)] if among else share
+            weight = nn.Parameter(whole[: size.numel()].view(size), requires_grad=False)
+            setattr(module, name, weight)
+            if among:
+                module.register_forward_pre_hook(partial(_gather, whole, share))
     if among:
         model.register_forward_pre_hook(lambda *_: _go_on(among))
     return model.eval()
@@ -93,23 +107,6 @@ def _go_on(rank: Rank) -> None:
     rank.total([1.0])
 
 
-_Shares = dict[str, tuple[Tensor, torch.Size]]
-
-
-def _share_out(module: nn.Module, shares: _Shares) -> None:
-    def release(*_: object) -> None:
-        for name in shares:
-            setattr(module, name, None)
-
-    module.register_forward_pre_hook(lambda *_: _set_weights(module, shares, is_gathered=True))
-    module.register_forward_hook(release)
-
-
 @torch.inference_mode(False)
-def _set_weights(module: nn.Module, shares: _Shares, is_gathered: bool = False) -> None:
-    for name, (share, size) in shares.items():
-        whole = share
-        if is_gathered:
-            whole = share.new_empty(len(share) * dist.get_world_size())
-            dist.all_gather_into_tensor(whole, share)
-        setattr(module, name, nn.Parameter(whole[: size.numel()].view(size), requires_grad=False))
+def _gather(whole: Tensor, share: Tensor, *_: object) -> None:
+    gather_in_place(whole, share)

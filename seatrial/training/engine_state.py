@@ -13,6 +13,7 @@ from torch import Tensor
 
 from seatrial.checkpoint.manifest import COPY, Counters
 from seatrial.checkpoint.parts import SPARE, Checkpoint
+from seatrial.distributed.collectives import gather_in_place
 from seatrial.distributed.pieces import Piece, exchange
 from seatrial.model.huggingface import open_weights
 from seatrial.model.parameters import LocalParameter, bias_names, initial_weight, tensor_sizes
@@ -143,7 +144,9 @@ def _load(
             optimizer._reassign_or_swap_out_partitioned_parameters(group)
         optimizer._partition_all_parameters()
     elif engine.zero:
-        optimizer.update_lp_params()
+        masters, groups = optimizer.single_partition_of_fp32_groups, optimizer.real_dp_process_group
+        for whole, own, group in zip(optimizer.bit16_groups_flat, masters, groups, strict=True):
+            gather_in_place(whole.detach(), own.detach(), group)
     for turn, local in enumerate(() if engine.zero else engine.local_parameters):
         replicas = engine.mesh.replicas_of(local.is_expert)
         for part in parts if replicas.size > 1 else ():
