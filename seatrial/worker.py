@@ -31,6 +31,7 @@ from seatrial.health.corruption import Corruption
 from seatrial.health.heartbeat import Heartbeat
 from seatrial.health.watchdog import Beat
 from seatrial.launch.agent import BEAT, EVENT, NOTICES, Agent
+from seatrial.launch.channel import allow_links
 from seatrial.launch.job_file import AskJob, DoctorJob, JobFile
 from seatrial.launch.rendezvous import Meeting, choose_interface, join_ranks
 from seatrial.stages.doctor.probes import examine
@@ -89,6 +90,8 @@ def run_rank(work: JobFile, index: int, pipe: int, secret: str, scratch: Path) -
     """A rank's main function, in a process that was just forked. It never returns."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Each of its gloo groups takes a socket for every other rank.
+    allow_links(2 * work.lane_size)
     # Else a collection would stall a step to walk all of torch. Tensors in cycles must go soon.
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -5,6 +5,8 @@ import pytest
 
 from rig.data import REPOSITORY
 from seatrial.compose import compose, requests_for
+from seatrial.compose.site import with_site
+from seatrial.core.errors import BadInput
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,8 @@ def test_every_config_file_changes_only_its_own_group(file):
     group, plain = file.parent.name, compose([]).settings
     changed = {k for k, v in compose([f"{group}={file.stem}"]).settings.items() if plain[k] != v}
     assert (
-        group == "preset"
+        group in ("preset", "workload")
+        or "data.image_size" in changed
         or changed == {"plan.choose"}
         or all(key.startswith(f"{group}.") for key in changed)
     )
@@ -104,3 +107,20 @@ def test_no_override_outlives_its_spec():
     plain = compose([])
     assert compose(["train.optimizer.warmup=0.5", "train={lr:0.25}"]).train.lr == 0.25
     assert compose([]) == plain
+
+
+def test_a_typed_rope_scaling_replaces_the_models_and_is_one_setting(tmp_path):
+    spec = compose(["model=llama3_1_8b", "model.rope_scaling={factor:4,original_context:8192}"])
+    assert (spec.model.rope_scaling.ramp, spec.model.rope_scaling.factor) == (None, 4)
+    assert spec.settings.keys() == compose([]).settings.keys()
+    stored = compose(["model=llama3_1_8b"])
+    (tmp_path / "config.yaml").write_text(stored.to_yaml())
+    assert compose(with_site([], str(tmp_path), "config")).model == stored.model
+
+
+def test_a_workload_can_be_taken_back_and_is_never_half_applied():
+    for undone in ("~workload", "workload=null"):
+        assert compose(["workload=images", undone]) == compose([])
+    assert compose(["workload=long_context_tiny", "model=llama3_1_8b"]).model.heads == 32
+    with pytest.raises(BadInput, match="needs a model that reads pictures"):
+        compose(["workload=images", "model=qwen3_30b_a3b"])

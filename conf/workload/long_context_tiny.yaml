@@ -1,11 +1,9 @@
 # @package _global_
 # 32k tokens of packed documents on two cores: two context ranks, for a model with one head.
 defaults:
+  - override /model: one_head
   - override /data: random
 
-model:
-  hidden: 32
-  heads: 1
 data:
   vocab: 4096  # a random document is this long on average
 parallel:

@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from seatrial.checkpoint.copier import NodeCopier
 from seatrial.checkpoint.finding import folders_on_node, in_shared_folder, node_folder, on_own_disks
 from seatrial.checkpoint.manifest import MANIFEST_FILE, Checkpointing, Manifest, name_of, steps_in
 from seatrial.checkpoint.parts import Checkpoint, Chunk, chunks_of, file_of, write_chunks
+from seatrial.core.errors import RunFailed
 from seatrial.core.events import Committed, Warned
 from seatrial.core.messages import tr
 from seatrial.distributed.pieces import Piece, everyones, host_group
@@ -41,7 +43,6 @@ class Checkpointer:
             host_group("writer")
         self._writer = ThreadPoolExecutor(1, BACKGROUND_THREAD)
         self._pending: Future[bool] | None = None
-        self._committed: Manifest | None = None
         copier = NodeCopier(spec, rank, job_name) if spec.durable else None
         self._copier = copier if copier and copier.reaches_tier() else None
 
@@ -67,14 +68,14 @@ class Checkpointer:
     def finish(self) -> None:
         """Waits for the last save, and for its durable copy if the nodes make those."""
         self.wait()
-        if self._copier and (last := self._committed):
-            self._copier.offer(self._folder / name_of(last.step), last)
-            self._copier.wait()
+        if self._copier:
+            self._copier.finish()
 
     def load_newest(self, latest: int, restore: Callable[[Checkpoint], None]) -> Manifest | None:
         self.wait()
         scratch = self._folder / f".fetched-{self._rank.index}"
-        for step in (step for step in self._steps_that_any_rank_sees() if step <= latest):
+        steps, has_copies = self._steps_that_any_rank_sees()
+        for step in (step for step in steps if step <= latest):
             try:
                 if found := self._find(step, scratch):
                     restore(found)
@@ -82,6 +83,12 @@ class Checkpointer:
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
             self._set_aside(step)
+        if self.spec.per_node and (has_copies or self.spec.has_saved):
+            raise RunFailed(
+                "This run has saved before, and these nodes can load no checkpoint of it. It was "
+                "not started from step 0. Check checkpoint.durable and the nodes' disks, or "
+                "choose another out."
+            )
         return None
 
     def close(self) -> None:
@@ -93,14 +100,13 @@ class Checkpointer:
     def _folders(self) -> list[Path]:
         return folders_on_node(self.spec.folder) if self.spec.per_node else [self._folder]
 
-    def _steps_that_any_rank_sees(self) -> list[int]:
-        """Each host has its own view of a shared folder, and the ranks must try the same ones."""
+    def _steps_that_any_rank_sees(self) -> tuple[list[int], bool]:
+        """Each host has its own view, and all must try the same. Also if any can be fetched."""
         refresh([self.spec.folder.parent])
         own = [step for folder in self._folders for step in steps_in(folder)]
-        own += self._copier.steps() if self._copier and self.spec.per_node else []
-        return sorted(
-            {step for steps in everyones(own, self._rank) for step in steps}, reverse=True
-        )
+        copied = self._copier.steps() if self._copier and self.spec.per_node else []
+        seen, copies = zip(*everyones((own + copied, copied), self._rank), strict=True)
+        return sorted({step for steps in seen for step in steps}, reverse=True), any(copies)
 
     def _find(self, step: int, scratch: Path) -> Checkpoint | None:
         rank, name = self._rank, name_of(step)
@@ -110,12 +116,14 @@ class Checkpointer:
         else:
             copy, fetch = copier.manifest(step), partial(copier.fetch, scratch)
             found, is_damaged = on_own_disks(self.spec.folder, step, rank, copy, fetch)
-            if copy and not found:
-                copier.discard(step)
-                is_damaged = True
-            if any(everyones(scratch.exists(), rank)) and found:
+            # A copy that seems damaged stays: one node's own disk or mount may be at fault.
+            copy, fetched = everyones(copy, rank)[0], everyones(scratch.exists(), rank)
+            is_damaged |= bool(copy and not found)
+            if found and any(fetched):
                 message = tr("The checkpoint {} was fetched from the durable tier.", name)
                 rank.emit(Warned(message=message))
+            elif found and copy != found.manifest.text():
+                copier.hold(found.manifest, {one.name: one.open("rb") for one in found.files})
         if found and is_damaged:
             message = tr("The checkpoint {} is damaged in the local tier.", name)
         elif is_damaged:
@@ -139,11 +147,15 @@ class Checkpointer:
         """A save that fails is reported, and training goes on."""
         began, rank, step = time.perf_counter(), self._rank, manifest.step
         draft = stem = self._folder / ".next.draft"
+        opened: dict[str, BinaryIO] = {}
 
         def write() -> str:
             draft.mkdir(parents=True, exist_ok=True)
             file = file_of(draft, rank.index)
-            return write_chunks(file, hook(file, chunks_of(tensors)))
+            checksum = write_chunks(file, hook(file, chunks_of(tensors)))
+            if self._copier:  # now, since its name after the commit may be slow to show here
+                opened[file.name] = file.open("rb")
+            return checksum
 
         try:
             draft = stem.with_name(self._together(lambda: _clear_drafts(stem), self._leads)[0])
@@ -154,6 +166,8 @@ class Checkpointer:
             self._together(lambda: self._commit(draft, whole), self._leads)
             self._together(lambda: self._prune(step), self._leads)  # once every node has the new
         except OSError as error:
+            for file in opened.values():
+                file.close()
             if self._leads:
                 shutil.rmtree(draft, ignore_errors=True)
             message = tr(
@@ -163,14 +177,16 @@ class Checkpointer:
             )
             rank.emit(Warned(message=message, alarm="failed_checkpoint", step=step))
             return False
-        seconds, self._committed = time.perf_counter() - began, whole
-        copier = self._copier
+        seconds, copier = time.perf_counter() - began, self._copier
         rank.emit(
             Committed(job=self._job_name, step=step, seconds=seconds, nodes_copy=bool(copier))
         )
-        is_due = copier and step % self.spec.durable_every == 0
-        if copier and is_due and all(everyones(copier.is_idle, rank, "writer")):
-            copier.offer(self._folder / name_of(step), whole)
+        if copier:
+            is_due = step % self.spec.durable_every == 0
+            may_start = is_due and all(everyones(copier.is_idle, rank, "writer"))
+            copier.hold(whole, opened)
+            if may_start:
+                copier.start()
         return True
 
     def _together(self, work: Callable[[], str | None], is_mine: bool) -> list[str]:

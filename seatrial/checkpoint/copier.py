@@ -9,7 +9,6 @@ from typing import BinaryIO
 
 from seatrial.checkpoint.durable import Damaged, DurableFolder, no_copy
 from seatrial.checkpoint.manifest import Checkpointing, Manifest
-from seatrial.checkpoint.parts import file_of
 from seatrial.core.errors import BadInput, first_line
 from seatrial.core.events import Copied, Warned
 from seatrial.core.messages import tr
@@ -20,6 +19,8 @@ from seatrial.distributed.rank import Rank
 from seatrial.health.heartbeat import BACKGROUND_THREAD
 
 _THREAD = f"{BACKGROUND_THREAD} copier"
+_Held = tuple[Manifest, dict[str, BinaryIO]]
+"""A checkpoint, and this rank's files of it. An open file outlives renaming and retention."""
 
 
 class NodeCopier:
@@ -29,7 +30,8 @@ class NodeCopier:
         self._spec, self._rank, self._job_name = spec, rank, job_name
         self._thread = ThreadPoolExecutor(1, _THREAD)
         self._pending: Future[None] | None = None
-        self._offered: Manifest | None = None
+        self._held: _Held | None = None
+        self._copied: Manifest | None = None
         if rank.world > 1:
             host_group("copier")
 
@@ -62,19 +64,31 @@ class NodeCopier:
     def is_idle(self) -> bool:
         return not self._pending or self._pending.done()
 
-    def offer(self, folder: Path, manifest: Manifest) -> None:
-        if manifest is not self._offered:
-            # Opened now: an open file outlives the local tier's retention.
-            source = file_of(folder, self._rank.index).open("rb")
-            self._offered = manifest
-            self._pending = self._thread.submit(self._copy, source, manifest)
+    def hold(self, manifest: Manifest, files: dict[str, BinaryIO]) -> None:
+        """Takes the newest checkpoint. The last one's files close once nothing copies them."""
+        before, self._held = self._held, (manifest, files)
+        for file in before[1].values() if before else ():
+            self._thread.submit(file.close)
 
-    def wait(self) -> None:
+    def start(self) -> None:
+        if self._held:
+            self._pending = self._thread.submit(self._copy, *self._held)
+
+    def finish(self) -> None:
+        """Returns once the newest is copied, or a last try has failed."""
+        self._wait()
+        if self._held and self._held[0] is not self._copied:
+            self.start()
+            self._wait()
+
+    def _wait(self) -> None:
         with self._rank.heartbeat.awaiting_background(_THREAD):
             if self._pending:
                 self._pending.result()
 
     def close(self) -> None:
+        for file in self._held[1].values() if self._held else ():
+            self._thread.submit(file.close)
         self._thread.shutdown(wait=False)
 
     def steps(self) -> list[int]:
@@ -92,27 +106,26 @@ class NodeCopier:
         self._rank.heartbeat.progress()
         return file if sha256_of(file) == manifest.sha256[name] else None
 
-    def discard(self, step: int) -> None:
-        """So that a damaged copy never counts among those that are kept."""
-        if self._rank.index == 0:
-            self._tier.remove(step)
-
-    def _copy(self, source: BinaryIO, manifest: Manifest) -> None:
+    def _copy(self, manifest: Manifest, files: dict[str, BinaryIO]) -> None:
         rank, step, began = self._rank, manifest.step, time.perf_counter()
-        name, is_first = file_of(Path(), rank.index).name, rank.index == 0
-        on_block = rank.heartbeat.background_progress
-        with source:
-            problem = (
-                self._together(lambda: self._tier.begin(step), is_first)
-                or self._together(lambda: self._tier.put(manifest, name, source, on_block), True)
-                or self._together(
-                    lambda: self._tier.commit(step, manifest.text(), self._spec.durable_keep),
-                    is_first,
-                )
-            )
+
+        def put() -> None:
+            for name, source in files.items():
+                source.seek(0)
+                self._tier.put(manifest, name, source, rank.heartbeat.background_progress)
+
+        def commit() -> None:
+            self._tier.commit(step, manifest.text(), self._spec.durable_keep)
+
+        problem = (
+            self._together(lambda: self._tier.begin(step), rank.index == 0)
+            or self._together(put, True)
+            or self._together(commit, rank.index == 0)
+        )
         if problem:
             rank.emit(Warned(message=no_copy(step, problem), alarm="failed_checkpoint", step=step))
         else:
+            self._copied = manifest
             rank.emit(Copied(job=self._job_name, step=step, seconds=time.perf_counter() - began))
 
     def _together(self, work: Callable[[], None], is_mine: bool, thread: str = "copier") -> str:

@@ -96,6 +96,7 @@ class DurableFolder:
         on_block: Callable[[], None] = lambda: None,
     ) -> None:
         digest = hashlib.sha256()
+        self._system.makedirs(self._of(manifest.step), exist_ok=True)  # it may not show here yet
         with self._system.open(f"{self._of(manifest.step)}/{name}", "wb") as target:
             while block := source.read(_BLOCK_BYTES):
                 target.write(block)

@@ -47,6 +47,8 @@ class Checkpointing(CheckpointSpec):
     """Of the run's folder in the durable tier."""
     mark: str | None = None
     """What the launcher has left in that folder, for the nodes to find."""
+    has_saved: bool = False
+    """In an earlier command."""
 
 
 class Trunk(Checkpointing):
@@ -80,6 +82,7 @@ class Position(Record):
     passed_over: list[int]
     """Steps whose batches a rollback gave up."""
     recent_losses: list[float]
+    shuffle: str = "table"
 
 
 class Manifest(Record):
@@ -96,6 +99,7 @@ class Manifest(Record):
         rest = self.model_dump(mode="json", exclude={"checksum"})
         if self.format == 1:
             del rest["counters"]["router_bias"]
+            (rest["position"] or {}).pop("shuffle", None)
         return self.model_copy(update={"checksum": key_of(rest)})
 
     def text(self) -> bytes:

@@ -80,7 +80,7 @@ class DurableTier:
             raise
         except Exception as error:  # each file system has errors of its own
             reason = redact(tr("The durable checkpoints cannot be read: {}", error))
-            if not (self._is_known_empty or self._has_whole_here()):
+            if not ((self._is_known_empty and not had_saved) or self._has_whole_here()):
                 raise RunFailed(
                     "{}. There is no local one, and the run was not started from step 0. Mend "
                     "checkpoint.durable, or set it to null.",

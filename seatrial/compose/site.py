@@ -13,7 +13,7 @@ import yaml
 from seatrial.compose.spec import CONF, GROUPS, MAPPING_KEYS, key_of_override, quoted, split
 from seatrial.core.errors import BadInput, first_line, suggest
 from seatrial.core.messages import tr
-from seatrial.core.spec import users_path
+from seatrial.core.spec import WHOLE_KEYS, users_path
 from seatrial.core.text import NotText, read_text
 
 _MOST_BYTES, _MOST_VALUES, _MOST_NESTING = 2**20, 20_000, 10
@@ -124,6 +124,10 @@ class _Site:
         return chosen
 
     def _overrides(self, key: str, node: yaml.Node, depth: int) -> Iterator[str]:
+        if isinstance(node, yaml.MappingNode) and key in WHOLE_KEYS:
+            pairs = (f"{name}:{self._text(one)}" for name, one in _entries(node).items())
+            yield f"{key}={{{','.join(pairs)}}}"
+            return
         if isinstance(node, yaml.MappingNode) and key not in MAPPING_KEYS and key.count(".") < 3:
             for name, inner in _entries(node).items():
                 yield from self._overrides(f"{key}.{name}", inner, depth)

@@ -24,7 +24,7 @@ from seatrial.backends.registry import detect_backend
 from seatrial.compose.models import SHIPPED, settings_of_config, settings_of_weights
 from seatrial.core.errors import BadInput, first_line, reason_of, suggest
 from seatrial.core.messages import tr
-from seatrial.core.spec import changed, users_path
+from seatrial.core.spec import WHOLE_KEYS, changed, users_path
 from seatrial.files.locations import is_hub_name
 from seatrial.launch.spec import BackendSpec
 from seatrial.trial.spec import TrialSpec
@@ -214,11 +214,12 @@ def _quote_wide_words(value: str) -> str:
 
 
 def compose(overrides: Sequence[str]) -> TrialSpec:
-    overrides = rejoined(overrides)
+    overrides = ["~workload" if one == "workload=null" else one for one in rejoined(overrides)]
     for deleted in [one for one in overrides if one.startswith("~")]:  # and what came before it
         key, place = split(deleted)[0], overrides.index(deleted) if deleted in overrides else 0
         kept = [one for one in overrides[:place] if key_of_override(one) != key]
         overrides = [*kept, *overrides[place:]]
+    overrides = [one for one in overrides if one != "~workload"]  # there is none by default
     keys = [split(override)[0] for override in overrides if not override.startswith("~")]
     implied = {
         split(choice)[0]: choice
@@ -237,8 +238,16 @@ def compose(overrides: Sequence[str]) -> TrialSpec:
                 default = reduce(getitem, one[1:].split("."), DEFAULTS.model_dump(mode="json"))
                 OmegaConf.update(config, one[1:], default, merge=False)
             else:
-                OmegaConf.update(config, one.partition("=")[0], value_of(one), merge=True)
+                key = one.partition("=")[0]
+                OmegaConf.update(config, key, value_of(one), merge=key not in WHOLE_KEYS)
         spec = TrialSpec.model_validate(OmegaConf.to_container(config, resolve=True))
+        workload = tuple(one for one in groups if one.startswith("workload="))[-1:]
+        if workload and _layered(workload).model.image_size and not spec.model.image_size:
+            raise BadInput(
+                "{} needs a model that reads pictures. Drop model and train.init, or set "
+                "model.image_size.",
+                workload[0],
+            )
         return _detected(_for_pictures(spec, keys))
     except InterpolationKeyError as error:
         raise BadInput(
@@ -255,12 +264,18 @@ def compose(overrides: Sequence[str]) -> TrialSpec:
 
 def _with_model_files(typed: list[str]) -> tuple[list[str], dict[str, Any]]:
     """The other overrides, and the settings that a model's files lay under them."""
-    last = {key_of_override(one): one for one in typed}
     models = [one for one in typed if key_of_override(one) in ("model", _CONFIG)]
     settings = {}
     if models and models[-1].startswith(_CONFIG):
         settings = settings_of_config(str(value_of(models[-1])))
-    if (init := last.get("train.init", "~"))[0] != "~" and (folder := value_of(init)):
+    folder: object = None
+    for one in typed:
+        key, value = key_of_override(one), None if one.startswith("~") else one
+        if key == "train.init":
+            folder = value and value_of(value)
+        elif key == "train" and isinstance(section := value and value_of(value), dict):
+            folder = section.get("init", folder)
+    if folder:
         settings |= settings_of_weights(str(folder), with_shape=not models)
     return [one for one in typed if not one.startswith(_CONFIG)], settings
 

@@ -112,7 +112,8 @@ class Ready(_Event):
     kernels: str = ""
     tensor_gib: float | None = None
     """The peak of a CPU's tensors, if it was measured. Elsewhere `Finished` has it."""
-    watches_corruption: bool = False
+    checks_state_every: int | None = None
+    """Steps between checks of the optimizer's state, if corruption is looked for."""
 
 
 class Routing(Record):

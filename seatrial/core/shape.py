@@ -30,6 +30,13 @@ class RopeScaling(Spec):
     mscale: Positive | None = None
     mscale_all_dim: Positive | None = None
 
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if self.ramp and self.original_context:
+            keys = ("rope_scaling.ramp", "rope_scaling.original_context")
+            raise ValueError(tr("model.{} cannot be combined with model.{}. Drop one.", *keys))
+        return self
+
     @property
     def amplitude(self) -> float:
         """What YaRN multiplies the rotated dimensions by."""

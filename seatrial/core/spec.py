@@ -102,10 +102,14 @@ def _with_messages(tree: Any, known: dict[str, str]) -> Any:
     return known.get(tree, tree) if isinstance(tree, str) else tree
 
 
+WHOLE_KEYS = ("model.rope_scaling",)
+"""Each has a mapping as its one value, or none."""
+
+
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every value, under its dotted key."""
     for key, value in tree.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and f"{prefix}{key}" not in WHOLE_KEYS:
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

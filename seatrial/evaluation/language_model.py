@@ -23,7 +23,7 @@ from seatrial.distributed.rank import Rank
 from seatrial.evaluation.job import CheckpointOrigin, ScoreJob
 from seatrial.evaluation.prompts import Message
 from seatrial.model.attending import Keys, Visibility
-from seatrial.model.config import shape_in
+from seatrial.model.config import read_config, shape_in
 from seatrial.model.decoder import Decoder
 from seatrial.model.families import config_of
 from seatrial.model.huggingface import is_our_model
@@ -130,6 +130,7 @@ def load_language_model(job: ScoreJob, rank: Rank) -> LanguageModel:
         # Only transformers' tokenizers read a chat template, and it has no class for some shapes.
         is_plain = not job.prompting.chat or (shape and not config_of(shape, context))
         has_our_tokenizer = origin or (shape and is_our_model(folder) and is_plain)
+        has_our_tokenizer = has_our_tokenizer or (shape and _has_own_code(folder))
         if not has_our_tokenizer:
             require(f"eval.model={folder}", "transformers")
             from seatrial.evaluation import huggingface
@@ -147,6 +148,10 @@ def load_language_model(job: ScoreJob, rank: Rank) -> LanguageModel:
         raise BadInput(
             "eval.model={} cannot be loaded as a causal model: {}", folder, reason
         ) from error
+
+
+def _has_own_code(folder: Path) -> bool:
+    return read_config(folder)["model_type"] == "telechat"
 
 
 def _known_shape(folder: Path) -> tuple[Shape | None, int]:

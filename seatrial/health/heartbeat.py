@@ -105,7 +105,7 @@ class Heartbeat:
                 return collective(*arguments, **options)
             self.progress()  # or long work before it would count as a long wait
             # An accelerator's host only queues the collective, so the device does the timing.
-            timed_there = device.type != "cpu" and bool(self._steps)
+            timed_there = device.type != "cpu" and bool(self._steps) and not self._is_unhurried
             mark = _mark(device) if timed_there else None
             self._waiting, began = True, time.perf_counter()
             try:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from seatrial.core.events import (
     Committed,
+    Copied,
     Event,
     Finished,
     Interrupted,
@@ -247,7 +248,9 @@ class SaveTime:
         rate = measured * 1e9 if measured else _ASSUMED_BYTES_PER_S
         self._assumed = job.shape.params * _CHECKPOINT_BYTES_A_PARAMETER / rate
         self._launcher, self._saves = cluster.launcher, job.checkpointing is not None
-        self._stall = self._write = self._step = 0.0
+        self._stall = self._write = self._step = self._copy = 0.0
+        # The nodes' own disks are lost with the allocation.
+        self._must_copy = bool(job.checkpointing and job.checkpointing.per_node)
 
     def hear(self, event: Event) -> None:
         match event:
@@ -255,12 +258,15 @@ class SaveTime:
                 self._stall = max(self._stall, event.seconds)
             case Committed():
                 self._write = max(self._write, event.seconds)
+            case Copied():
+                self._copy = max(self._copy, event.seconds)
             case Step():
                 self._step = event.seconds
 
     def seconds(self) -> float:
         """Twice a save's time, since one may be under way. Half of the limit is left to train."""
         save = self._stall + self._write if self._write else self._assumed
+        save += (self._copy or self._assumed) * self._must_copy
         wanted = 2 * (max(save, self._launcher.stop_seconds) + self._step)
         return min(wanted, self._launcher.minutes * 30) if self._saves else float("-inf")
 

@@ -57,6 +57,7 @@ _CHANGES_THE_MODEL = re.compile(
     "|logit_scale|scale_emb|scale_depth|no_rope|rotary_pct|use_logn|dynamic_ntk|^index_"
     "|^rope_interleaved$|^use_qk_norm$|^qk_layernorm$|parallel_(attn|residual)"
 )
+_LEFT_FROM_BLOOM = ("bias_dropout_fusion", "offset_alibi")  # TeleChat's code reads neither
 
 
 def shape_of_config(given: Config) -> Shape:
@@ -108,7 +109,8 @@ def context_of(config: Config) -> int:
 
 def unsupported_keys(config: Config) -> Iterator[str]:
     """Those that are set, and would change what is trained."""
-    return (key for key, value in config.items() if value and _CHANGES_THE_MODEL.search(key))
+    keys = (key for key, value in config.items() if value and key not in _LEFT_FROM_BLOOM)
+    return filter(_CHANGES_THE_MODEL.search, keys)
 
 
 def _fixed(kind: str) -> dict[str, tuple[object, ...]]:

@@ -5,12 +5,13 @@ Weights are made empty: `parameters.py` has their initial values.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from seatrial.backends.kernels.plain import Groups, Kernels
 from seatrial.core.shape import Shape
@@ -30,9 +31,8 @@ def recomputed(
     if nested:  # a backward pass of its own, which begins once the whole function has run again
         return checkpoint(function, *arguments, use_reentrant=True, preserve_rng_state=False)
     # An early stop could leave a collective half done, and HFU would count what never ran.
-    return checkpoint(
-        function, *arguments, use_reentrant=False, early_stop=False, preserve_rng_state=False
-    )
+    with nullcontext() if torch.compiler.is_compiling() else set_checkpoint_early_stop(False):
+        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 class Sharded(nn.Module):

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from seatrial.backends.kernels.plain import Groups
 from seatrial.core.shape import Shape
 from seatrial.distributed.collectives import gather_in_place
 from seatrial.distributed.pieces import Piece
@@ -16,7 +17,7 @@ from seatrial.distributed.rank import Rank
 from seatrial.model.config import shape_in
 from seatrial.model.decoder import Decoder
 from seatrial.model.huggingface import open_weights
-from seatrial.model.parameters import bias_names, local_parameters
+from seatrial.model.parameters import LocalParameter, bias_names, local_parameters
 
 Source = Callable[[Sequence[Piece]], Iterable[tuple[Piece, Tensor]]]
 """Gives the pieces that it is asked for, in any order."""
@@ -55,38 +56,79 @@ def loaded(
     """With `among`, it holds this rank's share of each weight, and must be used `in_step`."""
     with torch.device("meta"):
         model = Decoder(shape)
-    index, world = (among.index, among.world) if among else (0, 1)
-    shares: dict[int, Tensor] = {}
-    views: dict[Piece, Tensor] = {}
-    for local in local_parameters(model):
-        each = math.ceil(local.size.numel() / world)
-        shares[id(local.parameter)] = share = torch.zeros(each, dtype=dtype, device=device)
-        views |= local.pieces(share, index * each)
+    views = _Shares(model, among, dtype, device).views
     bias = model.routing.start_bias(shape, device)
     for name, layer in bias_names(shape).items():
         views[Piece.whole(name, [shape.experts])] = bias[layer, :, None]
     for piece, tensor in source([*views]):
         views[piece].copy_(tensor)
         del tensor
-    owners = {
-        module: own
-        for module in model.modules()
-        if (own := [(n, shares[id(w)], w.shape) for n, w in module.named_parameters(recurse=False)])
-    }
-    # Modules run one at a time, so each one's weights are gathered into the same room.
-    most = max(sum(len(share) for _, share, _ in own) for own in owners.values())
-    room = torch.empty(most * world if among else 0, dtype=dtype, device=device)
-    for module, own in owners.items():
-        start = 0
-        for name, share, size in own:
-            whole = room[start : (start := start + len(share) * world)] if among else share
-            weight = nn.Parameter(whole[: size.numel()].view(size), requires_grad=False)
-            setattr(module, name, weight)
-            if among:
-                module.register_forward_pre_hook(partial(_gather, whole, share))
     if among:
         model.register_forward_pre_hook(lambda *_: _go_on(among))
     return model.eval()
+
+
+class _Shares:
+    """Gives a model that has no weights this rank's slices of them, and has it gather the rest."""
+
+    def __init__(
+        self, model: Decoder, among: Rank | None, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.views: dict[Piece, Tensor] = {}
+        """What is to be filled."""
+        self._index, self._world = (among.index, among.world) if among else (0, 1)
+        self._zeros = partial(torch.zeros, dtype=dtype, device=device)
+        locals_ = {id(local.parameter): local for local in local_parameters(model)}
+        owners = {
+            module: [(name, locals_[id(weight)]) for name, weight in weights]
+            for module in model.modules()
+            if (weights := [*module.named_parameters(recurse=False)])
+        }
+        # Modules run one at a time, so all gather into one room. Experts take it a few at a time.
+        sizes = [
+            sum(local.size[local.is_expert :].numel() + self._world for _, local in own)
+            for own in owners.values()
+        ]
+        self._room = self._zeros(max(sizes) if among else 0)
+        slices: dict[str, Tensor] = {}  # a tied weight has two owners
+        for module, own in owners.items():
+            start = 0
+            for name, local in own:
+                if among and local.is_expert:
+                    module.forward = partial(_through_experts, [*self._experts(local)])
+                    continue
+                count = local.size.numel()
+                if local.name not in slices:
+                    slices[local.name] = self._slice(local, 0, count)
+                whole = share = slices[local.name]
+                if among:
+                    whole = self._room[start : (start := start + len(share) * self._world)]
+                    module.register_forward_pre_hook(partial(_gather, whole, share))
+                setattr(module, name, nn.Parameter(whole[:count].view(local.size), False))
+
+    def _slice(self, local: LocalParameter, start: int, count: int) -> Tensor:
+        share = self._zeros(each := math.ceil(count / self._world))
+        before = self._index * each
+        self.views |= local.pieces(share[: max(0, count - before)], start + before)
+        return share
+
+    def _experts(self, local: LocalParameter) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each few: their room, this rank's slice, and their weights in that room."""
+        one, total = local.size[1:].numel(), local.size.numel()
+        for start in range(0, total, most := (len(self._room) - self._world) // one * one):
+            share = self._slice(local, start, count := min(most, total - start))
+            weights = self._room[:count].view(-1, *local.size[1:])
+            yield self._room[: len(share) * self._world], share, weights
+
+
+def _through_experts(
+    chunks: Sequence[tuple[Tensor, Tensor, Tensor]], rows: Tensor, groups: Groups
+) -> Tensor:
+    each, outputs = iter(rows.split(groups.counts)), []
+    for whole, share, weights in chunks:
+        _gather(whole, share)
+        outputs += [next(each) @ weight.T for weight in weights]
+    return torch.cat(outputs)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Where a Hugging Face folder's tensors are, found as transformers finds them, without torch."""
 
+import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -13,7 +14,7 @@ from seatrial.core.messages import tr
 WHOLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TELECHATS = "transformer.word_embeddings.weight"
-_BYTES_A_READ = 2**20
+_BYTES_A_READ, _SAMPLED_BYTES = 2**20, 2**14
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,15 @@ def has_own_head(folder: Path) -> bool:
     if embedding.end - embedding.start != head.end - head.start:
         return True
     return any(a != b for a, b in zip(_pieces(embedding), _pieces(head), strict=True))
+
+
+def sampled_hash(folder: Path) -> str:
+    """Of each tensor's beginning. Any training changes that, and all of 70B would take minutes."""
+    digest = hashlib.sha256()
+    for name, place in sorted(places_in(folder).items()):
+        start = replace(place, end=min(place.end, place.start + _SAMPLED_BYTES))
+        digest.update(b"".join([name.encode(), *_pieces(start)]))
+    return digest.hexdigest()[:24]
 
 
 def _indexed(folder: Path) -> dict[str, Place]:

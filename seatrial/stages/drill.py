@@ -10,7 +10,7 @@ from typing import Annotated, get_args
 from pydantic import BeforeValidator, Field
 
 from seatrial.core.errors import BadInput
-from seatrial.core.events import Interrupted, Warned, read_events
+from seatrial.core.events import Interrupted, Ready, Warned, read_events
 from seatrial.core.messages import ngettext, tr
 from seatrial.core.results import Findings
 from seatrial.core.spec import Count, OneOrMany, Positive, Seed, Spec
@@ -143,6 +143,14 @@ def drill_findings(job: TrainJob, spec: DrillSpec, out: Path, sink: Sink = ignor
     if len(receipts) < len(job.drill) and not spec.mtbf_seconds:
         missed = len(job.drill) - len(receipts)
         sink(Notice(tr("The run ended before {} of the drill's faults could strike.", missed)))
+    every = max((e.checks_state_every or 0 for e in events if isinstance(e, Ready)), default=0)
+    if every > 1 and any(receipt.kind == "bitflip" for receipt in receipts):
+        text = tr(
+            "The drill flipped bits only in weights. The optimizer's state is checked every {} "
+            "steps, so a flip there would mostly be missed. Raise faults.check_share.",
+            every,
+        )
+        sink(Notice(text))
     rows = [(r.kind, r.step, r.rank, delay) for r, delay in zip(receipts, delays, strict=True)]
     noticed = [delay for delay in delays if delay is not None]
     measured = {"drill/injected": len(receipts), "drill/noticed": len(noticed)}

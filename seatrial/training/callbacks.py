@@ -69,6 +69,7 @@ class CheckpointCallback:
             lr=event.lr,
             passed_over=sorted(self._guard.passed_over),
             recent_losses=self._guard.recent_losses,
+            shuffle=job.shuffle,
         )
         counters = engine_state.counters_of(engine)
         self._checkpointer.save(

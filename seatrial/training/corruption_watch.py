@@ -20,7 +20,7 @@ from seatrial.training.engine import Engine
 # What a check costs, as FLOPs of training, by whether the device is a CPU. Timing it instead would
 # make the device wait, and the ranks disagree.
 _FLOPS_A_BYTE = {True: 8, False: 160}
-_FLOPS_OF_LAUNCHING = {True: 1e8, False: 4e11}
+_FLOPS_OF_LAUNCHING = {True: 2e8, False: 8e11}
 _HOST_OVER_DEVICE = 50
 _WIDEST, _MOST_REPEATS = 2048, 16
 # Of the logarithms of the results' sizes. Rounding averages out of those.
@@ -28,13 +28,17 @@ _TOLERANCE = {True: 1e-4, False: 1e-2}
 
 
 class ArithmeticTest:
-    """Matmuls in the three forms of a training pass, attention, and elementwise work."""
+    """Matmuls in the three forms of a training pass, the other kernels, and an update."""
 
     def __init__(self, engine: Engine) -> None:
         job, self._kernels, self._device = engine.job, engine.model.kernels, engine.rank.device
         self._head_size = size = job.shape.head_size
-        width = max(1, min(job.shape.hidden, _WIDEST) // size // 2) * size * 2
-        self.flops = 8 * width**3 + _FLOPS_OF_LAUNCHING[self._device.type == "cpu"]
+        unit = math.lcm(size, 32)  # what every kernel's alignment divides
+        width = max(1, min(job.shape.hidden, _WIDEST) // unit) * unit
+        halves = [width // 2] * 2
+        self._groups = plain.Groups(torch.tensor(halves, device=self._device), halves)
+        self._has_experts = bool(job.shape.experts)
+        self.flops = 12 * width**3 + _FLOPS_OF_LAUNCHING[self._device.type == "cpu"]
         drawn = torch.randn(2, width, width, generator=torch.Generator().manual_seed(0))
         drawn[1] /= math.sqrt(width)
         self._x, self._weight = drawn.to(self._device, plain.DTYPES[job.precision])
@@ -56,12 +60,21 @@ class ArithmeticTest:
         kernels, x, weight = self._kernels, self._x, self._weight
         y = kernels.linear(x, weight)
         heads = y.view(1, len(y), -1, self._head_size)
-        return [
+        trained = torch.nn.Parameter(weight.to(torch.float32, copy=True))
+        trained.grad = x.float().clone()
+        kernels.optimizer([{"params": [trained]}], lr=0.1, betas=(0.9, 0.95)).step()
+        results = [
             kernels.linear(y, weight.T),
             kernels.linear(y.T, x.T),
             kernels.attention(heads, heads, x.view_as(heads)),
             plain.swiglu(plain.norm(y, x[0], 1e-5)).float().softmax(-1).square(),
+            trained,
         ]
+        if kernels.fp8:
+            results.append(kernels.fp8(x, weight))
+        if self._has_experts:
+            results.append(kernels.grouped_matmul(x, weight.unflatten(0, (2, -1)), self._groups))
+        return results
 
     def _bits(self, results: list[Tensor]) -> Tensor:
         return checksums([[one.contiguous()] for one in results], self._device)
@@ -82,7 +95,7 @@ class CorruptionWatch:
         holders = job.ranks if engine.zero else layout.tp * layout.pp
         state_bytes = job.shape.params * (12 if engine.zero else 8) / holders
         state_bytes *= _HOST_OVER_DEVICE if layout.offload and not is_host else 1
-        self._state_every = every * math.ceil(
+        self.state_every = every * math.ceil(
             2 * state_bytes * _FLOPS_A_BYTE[is_host] / budget / every
         )
         self._step = 0
@@ -95,7 +108,7 @@ class CorruptionWatch:
         """After that step's update, or after loading it."""
         is_due = (step + 1) % self._every == 0
         self._sealed = (
-            self._checksums((step + 1) % self._state_every == 0) if is_due else self._nothing
+            self._checksums((step + 1) % self.state_every == 0) if is_due else self._nothing
         )
 
     def begin(self, step: int) -> None:
@@ -104,7 +117,7 @@ class CorruptionWatch:
     def watched(self) -> list[Tensor]:
         """What it checks at every step."""
         groups = engine_state.working_weights(self._engine)
-        groups += engine_state.optimizer_state(self._engine) * (self._state_every == 1)
+        groups += engine_state.optimizer_state(self._engine) * (self.state_every == 1)
         return [tensor for group in groups for tensor in group if tensor.numel()]
 
     def row(self) -> Tensor:
@@ -116,7 +129,12 @@ class CorruptionWatch:
         job = self._engine.job
         rows = [Findings(row[0], row[1], row[2], row[3:]) for row in table.tolist()]
         replicas = [*replica_groups(job.layout)] * (self._engine.zero < 3)
-        corruption.judge(rows, replicas * 2, _TOLERANCE[job.precision == "fp32"], self._step)
+        corruption.judge(
+            rows,
+            [[range(job.ranks)], *replicas * 2],
+            _TOLERANCE[job.precision == "fp32"],
+            self._step,
+        )
 
     def check_now(self) -> None:
         """Between steps, before anything is kept."""
@@ -140,4 +158,6 @@ class CorruptionWatch:
     def _row(self, is_tested: bool) -> Tensor:
         untested = (self._nothing.any(), self._nothing.sum())
         found = (self._has_changed, *(self._test.run(self._repeats) if is_tested else untested))
-        return torch.cat([torch.stack([one.float() for one in found]), self._sums])
+        bias = self._engine.model.routing.bias  # every rank has all the routers'
+        alike = checksums([[] if bias is None else [bias]], self._engine.rank.device)
+        return torch.cat([torch.stack([one.float() for one in found]), alike, self._sums])

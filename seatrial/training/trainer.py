@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.profiler import profile, record_function, supported_activities
 
 from seatrial.checkpoint.checkpointer import Checkpointer
+from seatrial.core.errors import BadInput
 from seatrial.core.events import Finished, Ready, RolledBack, Routing, Step, Trouble, Warned
 from seatrial.core.messages import tr
 from seatrial.distributed.rank import Rank
@@ -166,7 +167,7 @@ class Trainer:
                 compiled=self.engine.compiled,
                 kernels=self.engine.kernel_names.describe(),
                 tensor_gib=tensor_gib,
-                watches_corruption=bool(self.watch),
+                checks_state_every=self.watch.state_every if self.watch else None,
             )
         )
         if step == 0 and job.start:
@@ -182,6 +183,12 @@ class Trainer:
             if manifest is None:
                 engine_state.initialise(self.engine)
         if position := manifest.position if manifest else None:
+            if position.shuffle != self.job.shuffle:
+                raise BadInput(
+                    "This run's checkpoint was trained on another order of samples. Move out "
+                    "aside, and add train.shuffle={}.",
+                    position.shuffle,
+                )
             self.guard.resume(position.recent_losses, position.passed_over)
         else:
             self.guard.resume()

@@ -12,6 +12,7 @@ from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
 from seatrial.core.results import Choice
 from seatrial.core.shape import Shape
+from seatrial.model.weight_files import sampled_hash
 from seatrial.stages.data.spec import HOW_IT_RUNS
 from seatrial.stages.data.tokenizer import load_tokenizer
 from seatrial.stages.evaluate import exam_identity, find_model, load_exam, weights_hash
@@ -110,6 +111,8 @@ def _inputs_of(request: Request) -> dict[str, str]:
         inputs |= exam_identity(spec.eval, load_exam(spec.eval, spec.store, spec.data.seed))
     if "eval" in request.stages and spec.eval.model:
         inputs["model_hash"] = weights_hash(find_model(spec.eval.model, spec.eval.step))
+    if "train" in request.stages and spec.train.init:
+        inputs["init_hash"] = sampled_hash(find_model(spec.train.init, key="train.init"))
     if "posttrain" in request.stages:
         inputs["posttrain_hash"] = posttraining_hash(spec.posttrain)
     return inputs

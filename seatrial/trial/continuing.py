@@ -17,8 +17,17 @@ _OF_THE_ENCODER = ("patch_size", "vision_layers", "vision_hidden", "vision_heads
 
 def check_init(spec: TrialSpec) -> None:
     folder = find_model(str(spec.train.init), key="train.init")
-    (theirs, context), ours = shape_to_pretrain(folder, has_weights=True), possible_shapes(spec)[0]
+    theirs, context = shape_to_pretrain(folder, has_weights=True)
     _check_tokenizer(spec, folder)
+    if spec.data.tokenizer and (size := load_tokenizer(spec.data.tokenizer).size) > theirs.vocab:
+        raise BadInput(
+            "The tokenizer has {} tokens, and the weights in {} only {}. Resize their embedding, "
+            "or name an end mark that they have as its eos_token.",
+            size,
+            folder,
+            theirs.vocab,
+        )
+    ours = possible_shapes(spec)[0]
     # TeleChat2's own code rotates in another way at greater lengths.
     is_fixed = read_config(folder).get("model_type") == "telechat"
     may_change = () if is_fixed or theirs.patches else _MAY_CHANGE

@@ -20,13 +20,14 @@ from seatrial.core.secrets import redacted
 from seatrial.core.spec import Record
 from seatrial.core.store import key_of
 from seatrial.core.writing import sha256_of, write_atomically
+from seatrial.model.weight_files import sampled_hash
 from seatrial.stages.data.stage import files_hashes, source_hash
 from seatrial.stages.data.tokenizer import load_tokenizer
 from seatrial.stages.evaluate import exam_hash, find_model, load_exam
 from seatrial.stages.posttrain.stage import inputs_hashes
 from seatrial.stages.verdict.record import VERDICT_FILE, VERDICT_FOLDER
 from seatrial.training.job import KERNELS_FILE
-from seatrial.trial.spec import Request, Stage
+from seatrial.trial.spec import Request, Stage, TrialSpec
 
 IDENTITY_FILE = "run.json"
 CHILD_RUNS_FILE = "child_runs.jsonl"
@@ -109,7 +110,8 @@ class RunIdentity(Record):
         )
 
     def changed_setting(self, now: dict[str, Any]) -> str | None:
-        before = self.settings
+        # A newer key's default is what the versions before it did.
+        before = TrialSpec().settings | self.settings
         # The first release wrote an unset overlap as false.
         if before.get("parallel.overlap") is False and now.get("parallel.overlap") is None:
             before = before | {"parallel.overlap": None}
@@ -129,6 +131,8 @@ def _inputs_hash(request: Request) -> str:
         parts.append(load_tokenizer(spec.data.tokenizer).tokenizer.to_str())
     if "data" in request.stages:
         parts += files_hashes(spec.data)
+    if request.trains and spec.train.init:
+        parts.append(sampled_hash(find_model(spec.train.init, key="train.init")))
     if "posttrain" in request.stages:
         parts += inputs_hashes(spec.posttrain)
     if "eval" in request.stages and spec.eval.graph:

@@ -62,6 +62,8 @@ def check_request(request: Request) -> None:
         raise BadInput("backend={} has no speed of its own. Set backend=cpu.", spec.backend.name)
     if request.trains and spec.train.init:
         check_init(spec)
+    if request.trains and spec.data.image_size != spec.model.image_size:
+        raise BadInput("data.image_size must be model.image_size. Drop it.")
     if request.trains and spec.model.image_size:
         _check_pictures(request)
     if request.trains:

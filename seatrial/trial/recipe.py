@@ -22,6 +22,7 @@ from seatrial.stages.scaling.law import MAX_FRESH_EPOCHS, Law, forecast_of
 from seatrial.stages.scaling.stage import best_shape
 from seatrial.stages.train.setup import Setup, as_piloted, precision_for, usual_lr
 from seatrial.stages.verdict.runs import Run
+from seatrial.training.captions import PictureIndex
 from seatrial.training.shuffle import Shuffle
 from seatrial.trial.baseline import check_recipe
 from seatrial.trial.spec import Request, TrialSpec
@@ -35,6 +36,7 @@ _FORECASTS = (
 )
 
 _TAKEN = ("seed", "data.", "model.", "train.", "posttrain.", "eval.")
+_OF_A_WORKLOAD = ("model.", "train.seq_len", "train.global_batch", "train.mask_documents")
 _CORPUS = ("data.source", "data.path", "data.extra", "data.exclude")
 # How fast it trains is the new trial's own affair.
 _LEFT = (
@@ -129,6 +131,14 @@ def decide(
         choice("train.precision", precision, "default"),
         choice("parallel.zero", setup.layout.zero_stage(precision), "default"),
     ]
+    if shape.patches:
+        needed = shape.patches + PictureIndex.read(setup.data.tokens).longest_caption - 1
+        if needed > train.seq_len:
+            room = train.seq_len - shape.patches + 1
+            text = tr(
+                "Captions are cut to {} tokens. train.seq_len={} would hold all.", room, needed
+            )
+            sink(Notice(text))
     tokens = steps * train.tokens_per_step
     forecast = Findings()
     if law and tokens:
@@ -213,11 +223,26 @@ def with_recipe(request: Request) -> Request:
         del values["model.vocab"]
     known = request.spec.settings
     taken = {k: v for k, v in values.items() if k in known and not {k, k.partition(".")[0]} & typed}
+    if "workload" in typed:
+        _check_workload(known, taken)
     spec = _changed(request.spec, taken)
+    if "data.image_size" not in typed:
+        spec = _changed(spec, {"data.image_size": spec.model.image_size})
     may_lose_mix = taken.get("train.mix") and "train.mix" in run.result.choices
     if may_lose_mix and {"data", *_CORPUS} & typed and _has_other_domains(spec, run):
         spec = _changed(spec, {"train.mix": None})
     return request.model_copy(update={"spec": spec, "reused": tuple(taken)})
+
+
+def _check_workload(own: dict[str, Any], taken: dict[str, Any]) -> None:
+    for key, value in taken.items():
+        if key.startswith(_OF_A_WORKLOAD) and own[key] is not None and own[key] != value:
+            raise BadInput(
+                "The workload has {}={}, and the recipe {}. Drop one of the two.",
+                key,
+                own[key],
+                value,
+            )
 
 
 def _has_other_domains(spec: TrialSpec, run: Run) -> bool:

@@ -115,3 +115,23 @@ def test_a_run_whose_local_tier_is_lost_resumes_from_the_durable_one(tokens, tmp
     assert same_bits(job, unbroken)
     assert steps_in(tmp_path / "durable/run")[0] == 16
     assert "file://" not in (tmp_path / "run/attempts/1/jobs.json").read_text()
+
+
+@pytest.mark.slow
+def test_a_nodes_last_checkpoint_gets_the_copy_that_it_lacks_even_if_no_step_is_left(
+    tokens, tmp_path
+):
+    saving = {"folder": tmp_path / "nvme", "per_node": True, "durable": str(tmp_path / "durable")}
+    for name in ("first", "second"):
+        shutil.rmtree(tmp_path / "durable", ignore_errors=True)
+        metrics = train(supervised("dense", tokens, tmp_path / name, steps=4, saving=saving))
+        assert verified(tmp_path / "durable/run" / name_of(4), 4)
+    assert metrics["stability/resumed_from_step"] == 4
+
+
+def test_a_tier_that_the_nodes_have_filled_since_is_not_taken_for_empty(tmp_path):
+    tier = DurableTier(str(durable := tmp_path / "durable"), "run", tmp_path / "local", keep=2)
+    assert not tier.restore(print)
+    durable.symlink_to(durable)
+    with pytest.raises(RunFailed, match="not started from step 0"):
+        tier.restore(print, had_saved=True)

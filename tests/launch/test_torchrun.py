@@ -49,11 +49,14 @@ def test_two_aliases_on_slow_files_outlive_a_rank_and_train_what_plain_torch_doe
         odd = "export NCCL_IB_HCA=$(ip -o -4 address show wire | cut -d' ' -f7)"
         changes = {"hosts": "hall-[1-2]", "shell": shell, "setup": (*launcher.setup, odd)}
         tokens, folder = write_tokens(shared / "tokens"), shared / "运行 it's"
-        job = supervised("dense pp=2 tp=2", tokens, folder, ("kill_during_save", 8, 3), steps=8)
+        saving, kill = {"durable": str(shared / "durable")}, ("kill_during_save", 8, 3)
+        job = supervised("dense pp=2 tp=2", tokens, folder, kill, steps=8, saving=saving)
         metrics = train(job, Cluster(launcher=changed(launcher, changes)), told.append)
         history = history_of(job)
         assert max(worst_errors(history, train_plainly(job, tmp_path / "plain"))) < 1e-4
         assert (job.export.folder / "model.safetensors").exists()
+        assert history.copies
+        assert verified(shared / "durable/run/step-00000008", 8)
     assert (history.joined.hosts, history.joined.ranks) == (["hall-1", "hall-2"], 4)
     assert (metrics["stability/interruptions"], history.resumed_from_step) == (1, 4)
     assert history.alarms == []
@@ -168,6 +171,16 @@ def test_nodes_keep_their_own_checkpoints_copy_them_and_outlive_the_loss_of_a_di
     assert [step.loss for step in history_of(resumed).steps] == pytest.approx(plain, rel=1e-4)
     assert steps_in(tmp_path / "durable/run") == [12, 8]
     assert not list(disks[0].glob("*/step-00000004"))
+
+    shutil.rmtree(disks[1] / "node-1")
+    for part in tmp_path.glob("durable/run/*/part-00001.safetensors"):
+        part.write_bytes(b"rot")
+    with pytest.raises(RunFailed, match="not started from step 0"):
+        train(stopped_at(16, "dense pp=2"), cluster)
+    assert steps_in(tmp_path / "durable/run") == [
+        12,
+        8,
+    ]  # a node's own disk might have been at fault
 
 
 @pytest.mark.parametrize("is_reached", [True, False])

@@ -72,9 +72,9 @@ class _Views:
 
     def getattr(self, path, fh=None):
         host, real = self._split(path)
-        if self._is_hidden(host, real):
+        if not fh and self._is_hidden(host, real):
             raise OSError(errno.ENOENT, "")
-        status = real.lstat()
+        status = os.fstat(fh) if fh else real.lstat()  # as on NFS, an open file outlives its name
         return {key: getattr(status, key) for key in _STAT} | {"st_size": self._size(host, status)}
 
     def readdir(self, path, fh):

@@ -7,6 +7,7 @@ import pytest
 
 from rig.data import prose, write_exam
 from rig.exams import FAMILIES, save_model
+from rig.families import save_tiny
 from rig.trials import SMALL, trained
 from seatrial.compose import compose
 from seatrial.core.errors import BadInput
@@ -51,12 +52,15 @@ def answers(findings):
     return [json.loads(x) for x in findings.files["eval/predictions"].read_bytes().splitlines()]
 
 
-@pytest.mark.parametrize("how", ["whole", "sharded", "checkpoint", "qwen3", "gpt2"])
+@pytest.mark.parametrize("how", ["whole", "sharded", "checkpoint", "qwen3", "qwen2_moe", "gpt2"])
 def test_neither_the_number_of_ranks_nor_sharding_changes_an_answer(sit, tmp_path, how):
     """Two ranks have three parts, so one lends its share while the other still works."""
     what = {"checkpoint": {"step": 8}}.get(how, {})
     if how in FAMILIES:  # on one rank, transformers runs it
         what = {"model": str(save_model(tmp_path / "model", how))}
+    if how == "qwen2_moe":  # its experts are gathered a few at a time
+        folder = save_model(tmp_path / "model", "qwen3")
+        what = {"model": str(save_tiny(folder, how, vocab_size=300, num_experts=13))}
     shared = sit("two", ranks=2, shard=how != "whole", **what)
     for one, two in zip(answers(sit("one", **what)), answers(shared), strict=True):
         for name in ("logprobs", "cloze_logprobs", "answer_logprob"):

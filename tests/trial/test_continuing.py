@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import pytest
 import torch
@@ -18,7 +19,9 @@ from seatrial.stages.verdict.spec import CompareSpec
 from seatrial.stages.verdict.stage import judge
 from seatrial.training.data_loader import Batches
 from seatrial.training.job import TrainJob
+from seatrial.trial.folder import RunIdentity
 from seatrial.trial.preflight import check_request
+from seatrial.trial.recipe import with_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +63,22 @@ def test_it_starts_at_transformers_loss_and_is_exported_as_what_it_was(start, tm
 
     again = trained(tmp_path / "home", "again", f"recipe={run.folder}", "parallel.cp=2")
     assert judge([run], again, CompareSpec(judge=())).verdict == "pass"
+    with pytest.raises(BadInput, match="The workload has"):
+        with_recipe(*requests_for("train", [f"recipe={run.folder}", "workload=long_context"]))
+
+
+def test_other_weights_or_a_key_that_it_never_had_make_another_run(tmp_path):
+    def identity(*more):
+        return RunIdentity.of(*requests_for("train", [f"train.init={tmp_path}/m", *more]))
+
+    save_chat_model(tmp_path / "m")
+    first = identity()
+    older = {key: value for key, value in first.settings.items() if key != "train.mask_documents"}
+    first = first.model_copy(update={"settings": older})
+    assert first.difference_from(identity()) is None
+    assert "mask_documents=False" in first.difference_from(identity("train.mask_documents=true"))
+    shutil.copy(save_chat_model(tmp_path / "other", seed=1) / "model.safetensors", tmp_path / "m")
+    assert "input files have changed" in first.difference_from(identity())
 
 
 def test_a_longer_context_with_yarn_is_in_the_export(start, tmp_path):

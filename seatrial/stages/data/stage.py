@@ -47,6 +47,10 @@ _LIBRARIES = (
 # What `code_version` hashed in each release. With data.enabled=false, their entries are taken too.
 _RELEASED_SOURCES = ("e44f9cc6568e5adde01748ea14592611ec0dce901bc016dac647f224801db6e8",)
 _BYTES_AND_END = 257
+_FOR_PICTURES_TOO = (
+    *("source", "path", "text_key", "exclude", "val_share", "tokenizer", "vocab", "seed"),
+    *("image_size", "random_pictures", "random_tokens", "decontaminate"),
+)
 _TOKENIZER_FILE = "tokenizer/tokenizer.json"
 
 
@@ -109,8 +113,8 @@ def check_data(spec: DataSpec) -> None:
 def _check_pictures(spec: DataSpec) -> None:
     if spec.tokenizer:
         load_tokenizer(spec.tokenizer)
-    if spec.extra:
-        raise BadInput("data.extra is for text. Put the pictures under data.path.")
+    for key in spec.model_dump(exclude_defaults=True, exclude={*HOW_IT_RUNS, *_FOR_PICTURES_TOO}):
+        raise BadInput("data.{} is for a corpus of text, and not for captions. Drop it.", key)
     if spec.source == "folder":
         if spec.path is None:
             raise BadInput("data.path is not set. Give a folder of pictures, or set data=random.")

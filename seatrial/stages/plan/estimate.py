@@ -52,7 +52,10 @@ def layer_activations(load: Workload, how: Recompute | str, is_host: bool) -> fl
     is_lean = how == "selective"
     numbers = 4.0 * hidden  # each norm's input and output
     numbers += query + 2 * kv + query  # what attention reads, and what it gives
-    if load.layout.sp > 1 and not is_lean:
+    if shape.kv_rank:  # keys and values lie in one tensor until they are rotated and padded
+        values, shared = shape.value_width / tp, shape.heads * shape.rotated_size / tp
+        numbers += values + (values - shared - 2 * query) * is_lean
+    elif load.layout.sp > 1 and not is_lean:
         numbers += query + (query + 2 * kv) * shape.is_pangu
     elif not (shape.is_pangu or is_lean):
         numbers += query + kv  # rotated

@@ -23,11 +23,13 @@ class Stage:
     recomputed: int
     """Of its layers, those that are recomputed in full."""
     is_last: bool
+    routed: int
+    """Of its layers, those that have experts."""
 
     @property
-    def kind(self) -> tuple[bool, int, int, bool]:
+    def kind(self) -> tuple[bool, int, int, bool, int]:
         """Stages of one kind do the same work."""
-        return self.index == 0, self.layers, self.recomputed, self.is_last
+        return self.index == 0, self.layers, self.recomputed, self.is_last, self.routed
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,9 @@ class Workload:
                 if layout.recompute == "full"
                 else sum(n in chosen for n in layers if chosen)
             )
-            stages.append(Stage(index, len(layers), again, index == layout.pp - 1))
+            dense = sum(n in layers for n in set(self.shape.dense_layers))
+            routed = (len(layers) - dense) * bool(self.shape.experts)
+            stages.append(Stage(index, len(layers), again, index == layout.pp - 1, routed))
         return stages
 
     @cached_property
@@ -108,7 +112,7 @@ class Workload:
 
     @cached_property
     def routed(self) -> float:
-        """The share of the layers that have experts. Every layer is taken to be the mean one."""
+        """The share of the layers that have experts. Each layer is given the mean work."""
         return self.shape.expert_layers / self.shape.layers
 
     @cached_property
@@ -120,14 +124,18 @@ class Workload:
 
     @cached_property
     def layer_params(self) -> tuple[float, float]:
-        """A rank's share of one layer: the dense weights, and the experts'."""
+        """A rank's share of the largest layer: the dense weights, and the experts'."""
+        return self._layers_params(1, bool(self.shape.experts))
+
+    def _layers_params(self, layers: int, routed: int) -> tuple[float, float]:
         shape, layout = self.shape, self.layout
         latent = shape.hidden * shape.latent_width
         attention = latent + (shape.attention_weights - latent) / layout.tp
-        a_width = (3 if shape.is_gated else 2) * shape.hidden
-        whole = (2 + self.routed * shape.experts) * shape.hidden
-        experts = self.routed * a_width * shape.ffn / layout.tp * shape.experts / layout.ep
-        return attention + a_width * self.unrouted_ffn + whole, experts
+        a_width = (3 if shape.is_gated else 2) * shape.hidden / layout.tp
+        widths = (layers - routed) * shape.dense_width + routed * shape.shared_ffn
+        whole = (2 * layers + routed * shape.experts) * shape.hidden
+        experts = routed * a_width * shape.ffn * shape.experts / layout.ep
+        return layers * attention + a_width * widths + whole, experts
 
     @property
     def table_params(self) -> float:
@@ -136,14 +144,11 @@ class Workload:
 
     def params_of(self, stage: Stage) -> tuple[float, float]:
         """A rank's dense weights and its experts', before ZeRO."""
-        dense, experts = self.layer_params
+        dense, experts = self._layers_params(stage.layers, stage.routed)
         tables = (stage.index == 0) + stage.is_last
         positions = tables * self.shape.positions * self.shape.hidden * self.is_ours
         words = (min(1, tables) if self.shape.is_tied else tables) * self.table_params
-        return (
-            stage.layers * dense + words + positions + self.shape.vision_params,
-            stage.layers * experts,
-        )
+        return dense + words + positions + self.shape.vision_params, experts
 
     def partition_of(self, stage: Stage) -> float:
         """The weights whose optimizer state a rank holds."""

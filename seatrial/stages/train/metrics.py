@@ -95,8 +95,8 @@ def final_findings(job: TrainJob, history: RunHistory, out: Path) -> Findings:
         **stability_metrics(history),
         **_input_metrics(job, history),
     }
-    if history.ready:
-        measured["stability/corruption_watched"] = history.ready.watches_corruption * 1
+    if history.ready and history.ready.checks_state_every:
+        measured["stability/state_checked_every"] = history.ready.checks_state_every
     if history.copies:
         measured["stability/durable_copy_seconds"] = fmean(history.copies)
     files = _tables(job, history, out)

@@ -28,6 +28,7 @@ from seatrial.core.updates import Measured, Notice, Progress, Sink, ignore
 from seatrial.health.faults import FaultSpec
 from seatrial.launch.spec import Cluster
 from seatrial.launch.supervisor import supervise
+from seatrial.model.weight_files import sampled_hash
 from seatrial.stages.emulation import for_backend, labelled
 from seatrial.stages.train.history import RunHistory
 from seatrial.stages.train.metrics import (
@@ -55,7 +56,7 @@ _WHAT_IS_TRAINED = {
     "mix",
     "noise",
 }
-_IF_IT_IS_SET = {"start", "document_end", "shuffle"}
+_IF_IT_IS_SET = {"start", "document_end"}
 
 
 def full_job(
@@ -121,6 +122,8 @@ def train_model(
         findings |= Findings({"train/tensor_memory_gib": findings.measured["train/memory_gib"]})
     findings |= energy_findings(history.warm_steps, job.tokens_per_step, energy or EnergySpec())
     findings |= Findings(modelled=projection_metrics(history, projection or ProjectionSpec()))
+    if job.start and not job.tuning:
+        findings |= Findings(environment={"init_hash": sampled_hash(job.start)})
     return labelled(findings, cluster)
 
 
@@ -173,12 +176,12 @@ def _supervise(job: TrainJob, cluster: Cluster, out: Path, reporter: _Reporter, 
         return
     is_remote, history = not cluster.is_this_machine, reporter.history
     tier = DurableTier(saving.durable, saving.name, saving.folder, saving.durable_keep, is_remote)
-    had_saved = bool(history.writes)
+    saving = saving.model_copy(update={"has_saved": bool(history.writes)})
 
     def restore(note: Callable[[Event], None]) -> bool:
         if saving.per_node:  # the nodes fetch what they lack
             return tier.restore(note, bool(history.copies), may_fetch=False)
-        return tier.restore(note, had_saved or bool(history.copies))
+        return tier.restore(note, saving.has_saved or bool(history.copies))
 
     def listen(event: Event) -> None:
         reporter.listen(event)
@@ -187,6 +190,9 @@ def _supervise(job: TrainJob, cluster: Cluster, out: Path, reporter: _Reporter, 
         match event:
             case Committed(nodes_copy=False) if event.step % saving.durable_every == 0:
                 tier.offer(event.step)
+            case Ready(step=0) if history.writes:
+                message = tr("No checkpoint was left, so the run begins again at step 0.")
+                reporter.record(Warned(message=message))
 
     with (
         _for_the_ranks(saving, tier, is_remote) as theirs,

@@ -23,6 +23,7 @@ _SAME_INPUTS = {
     "tokenizer_hash": "tokenizer",
     "data_hash": "data",
     "model_hash": "model",
+    "init_hash": "initial weights",
     "posttrain_hash": "post-training",
     "exam": "exam",
     "exam_protocol": "exam protocol",

@@ -359,7 +359,7 @@ def _why_unseen(event: _HardwareEvent, run: Run) -> str | None:
     # The first release only compared replicas, which ZeRO's all-gather makes alike again.
     replicas = (settings.get("parallel.dp") or 1) * (settings.get("parallel.sp") or 1)
     is_compared = settings.get("parallel.zero") == 0 and settings.get("faults.check_every")
-    is_watched = run.metrics.get("stability/corruption_watched") or (replicas > 1 and is_compared)
+    is_watched = run.metrics.get("stability/state_checked_every") or (replicas > 1 and is_compared)
     if event is _CORRUPTION and not is_watched:
         return tr("The candidate was not checked for corruption.")
     return None

@@ -100,6 +100,8 @@ def test_a_changed_picture_is_prepared_again(prepare):
         ({"a.csv": table("image,caption\n")}, {}, "no picture with a caption"),
         ({"a.csv": "image,caption_en,caption_zh\na,b,c"}, {}, "one of: caption_en, caption_zh"),
         (FORMS["csv"], {"text_key": "captoin"}, "Did you mean caption"),
+        ({"a.csv": "image,id\na,1"}, {}, "one of: id"),
+        (FORMS["csv"], {"languages": ["zh"]}, "data.languages is for a corpus of text"),
         (FORMS["csv"], {"val_share": 1e-9}, "leaves no picture"),
         ({"a.parquet": b"PAR1"}, {}, "cannot be read as Parquet"),
     ],

@@ -12,6 +12,7 @@ from rig.data import real
 from seatrial.backends.kernels.plain import Kernels
 from seatrial.backends.kernels.portable import NORM_BY_HAND, ROPE_BY_HAND
 from seatrial.backends.profiles import find_profile
+from seatrial.compose import compose
 from seatrial.core.shape import Shape
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.mesh import Axis, Split
@@ -23,6 +24,7 @@ from seatrial.stages.plan.machine import Efficiency, Machine
 from seatrial.stages.plan.runs import read_runs
 from seatrial.stages.plan.spec import PlanSpec
 from seatrial.stages.plan.workload import Workload, attention_core, head, layer_without_attention
+from seatrial.trial.inputs import possible_shapes
 
 LLAMA = Shape(layers=2, hidden=4096, heads=32, kv_heads=8, head_size=128, ffn=14336, vocab=32000)
 PANGU = LLAMA.model_copy(update={"architecture": "pangu", "kv_heads": 32, "positions": 2048})
@@ -58,7 +60,7 @@ def saved_bytes(shape, seq_len, recompute):
 
     x = torch.randn(2, seq_len, shape.hidden, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        block(x, Positions.of(x, shape, Axis()))
+        block(x, Positions.of(x, shape, Split(), None, None))
     return sum(storage.nbytes() for key, storage in saved.items() if key not in weights)
 
 
@@ -69,6 +71,16 @@ def test_activations_are_what_autograd_saves_on_fake_tensors(shape, recompute):
     with FakeTensorMode():
         saved = saved_bytes(shape, 2048, recompute)
     assert layer_activations(workload(shape), recompute, True) == pytest.approx(saved, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recompute", ["none", "selective"])
+@pytest.mark.parametrize("name", ["qwen3_30b_a3b", "deepseek_v3"])
+def test_qk_norms_and_latent_attentions_activations_are_what_autograd_saves(name, recompute):
+    (shape,) = possible_shapes(compose([f"model={name}", "model.experts=0"]))
+    with FakeTensorMode():
+        saved = saved_bytes(shape, 2048, recompute)
+    assert layer_activations(workload(shape), recompute, True) == pytest.approx(saved, rel=0.03)
 
 
 def test_experts_activations_are_what_autograd_saves():  # routing needs real values
@@ -124,3 +136,18 @@ def test_a_long_runs_goodput_is_lost_to_forward_passes_and_a_short_ones_to_its_s
     validated = 3 * steps * best.load.global_batch
     assert run_goodput(best, steps, validated, 0, PlanSpec(), never) == pytest.approx(0.5, 1e-3)
     assert run_goodput(best, 1, 0, 0, PlanSpec(), never) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "pp", "tp", "ep"), [("deepseek_v3", 16, 4, 8), ("llava_8b", 1, 1, 1)]
+)
+def test_each_stage_is_planned_with_the_weights_that_its_rank_builds(name, pp, tp, ep):
+    (shape,), layout = possible_shapes(compose([f"model={name}"])), Layout(pp=pp, tp=tp, ep=ep)
+    load = Workload(shape, 4096, 64, 1, "bf16", layout)
+    for stage, layers in zip(load.stages, layout.stages(shape, 4096), strict=True):
+        axes = {"stage": Axis(stage.index, pp), "tensor": Axis(0, tp), "expert": Axis(0, ep)}
+        with torch.device("meta"):
+            built = sum(
+                w.numel() for w in Decoder(shape, Split(layout, layers, **axes)).parameters()
+            )
+        assert sum(load.params_of(stage)) == pytest.approx(built, rel=1e-4)

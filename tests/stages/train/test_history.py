@@ -20,7 +20,7 @@ from seatrial.core.events import (
 )
 from seatrial.health.guard import SpikeCounter
 from seatrial.stages.train.history import RunHistory
-from seatrial.stages.train.metrics import check_peak, final_findings, mfu
+from seatrial.stages.train.metrics import check_peak, final_findings
 from seatrial.stages.train.stability import stability_metrics
 
 
@@ -143,9 +143,12 @@ def test_another_device_starts_the_timing_and_the_peak_afresh():
     assert (history.warm_step_seconds, history.peak.flops_per_s) == ([7], 1e9)
 
 
-def test_156_model_tflops_on_an_a100_is_an_mfu_of_a_half(tokens):
+def test_156_model_tflops_on_an_a100_is_an_mfu_of_a_half(tokens, tmp_path):
     job = tiny_job(tokens)
-    assert mfu(job, 156e12 / job.shape.flops_per_token(16), 312e12) == pytest.approx(0.5)
+    seconds = job.tokens_per_step * job.shape.flops_per_token(16) / 156e12
+    steps = [step(n, at=n, seconds=seconds) for n in range(1, 6)]
+    history = RunHistory([Peak(flops_per_s=312e12, source="datasheet", seconds=0), *steps])
+    assert final_findings(job, history, tmp_path).metrics["train/mfu"] == pytest.approx(0.5)
 
 
 def test_the_experts_table_has_a_row_a_step_and_a_column_an_expert(tokens, tmp_path):

@@ -127,7 +127,7 @@ def test_sketches_are_about_as_far_apart_as_their_tensors():
         torch.ones(300, 300),
         torch.eye(256),
     ):
-        assert _sketch(difference, "x")[1:].norm().item() == pytest.approx(
+        assert _sketch(difference, "x", 0)[1:].norm().item() == pytest.approx(
             difference.norm().item(), rel=0.3
         )
 

@@ -173,11 +173,11 @@ def _columns(table: Path, names: Sequence[str], key: str | None) -> tuple[str, s
         return picture, column_name(key)
     exact = [name for name in others if name in _CAPTION_WORDS]
     likely = exact or [name for name in others if any(word in name for word in _CAPTION_WORDS)]
-    if len(chosen := likely or others) != 1:
+    if len(likely) != 1:
         raise BadInput(
             "It is not clear which column of {} holds the captions. Set data.text_key to one of: "
             "{}.",
             table,
-            ", ".join(chosen),
+            ", ".join(likely or others),
         )
-    return picture, chosen[0]
+    return picture, likely[0]
