@@ -4,6 +4,7 @@ It makes the copies on one machine, and where the nodes cannot reach the durable
 """
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,6 +27,7 @@ from seatrial.core.messages import tr
 from seatrial.core.secrets import redact
 from seatrial.core.spec import Record
 from seatrial.core.writing import folder_in_one_piece, write_atomically
+from seatrial.files.visibility import LAG_SECONDS
 
 TIERS_FILE = "tiers.json"
 
@@ -62,7 +64,7 @@ class DurableTier:
         Says whether it fetched one. `had_saved` means that an earlier command made a checkpoint.
         """
         try:
-            copied = self.folder.steps()
+            copied = self._copies(is_one_expected=had_saved or self._has_held)
             self._is_known_empty = not copied
             self._has_held |= bool(copied)
             if (had_saved or self._has_held) and not (copied or self._has_whole_here()):
@@ -88,6 +90,15 @@ class DurableTier:
                 ) from None
             note(Warned(message=reason))
         return False
+
+    def _copies(self, is_one_expected: bool) -> list[int]:
+        """What the nodes have just written may take a while to show here, in either tier."""
+        deadline = time.monotonic() + LAG_SECONDS * (is_one_expected and self._is_remote)
+        while not (copied := self.folder.steps()) and time.monotonic() < deadline:
+            if steps_in(self._local):
+                break
+            time.sleep(1)
+        return copied
 
     def _has_whole_here(self) -> bool:
         return any(map(self._is_whole_here, steps_in(self._local)))

@@ -1,7 +1,7 @@
 """A language model as an exam uses it, on rows that pack texts as a tree of shared prefixes."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
@@ -169,14 +169,18 @@ def _checkpoint(folder: Path, origin: CheckpointOrigin, rank: Rank) -> Source:
         raise ValueError(tr("the checkpoint is damaged"))
     biases, table = bias_names(origin.shape), found.manifest.counters.router_bias or []
 
-    def source(wanted: Sequence[Piece]) -> Iterator[tuple[Piece, Tensor]]:
+    def source(views: Mapping[Piece, Tensor]) -> None:
         asked = {
-            one._replace(name=f"weight/{one.name}"): one for one in wanted if one.name not in biases
+            one._replace(name=f"weight/{one.name}"): view
+            for one, view in views.items()
+            if one.name not in biases
         }
         names = [f"weight/{name}" for name in tensor_sizes(origin.shape)]
-        yield from ((asked[piece], tensor) for piece, tensor in found.read([*asked], names))
-        for piece in (one for one in wanted if one.name in biases):
-            yield piece, torch.tensor(table[biases[piece.name]])[:, None]
+        for piece, tensor in found.read([*asked], names):
+            asked[piece].copy_(tensor)
+            del tensor  # before the next is read
+        for piece in (one for one in views if one.name in biases):
+            views[piece].copy_(torch.tensor(table[biases[piece.name]])[:, None])
 
     return source
 

@@ -31,8 +31,11 @@ def stored_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
 
 
 @contextmanager
-def open_weights(folder: Path, shape: Shape) -> Iterator[Callable[[Piece], Tensor]]:
-    """A function that reads a piece of one of our tensors, in fp32. A new score head is zero."""
+def open_weights(folder: Path, shape: Shape) -> Iterator[Callable[..., Tensor]]:
+    """A function that reads a piece of one of our tensors, into given zeros or new ones in fp32.
+
+    A new score head stays zero.
+    """
     places, config, sizes = places_in(folder), read_config(folder), stored_sizes(shape)
 
     def found(name: str) -> list[Theirs]:
@@ -52,8 +55,8 @@ def open_weights(folder: Path, shape: Shape) -> Iterator[Callable[[Piece], Tenso
                 )
         return parts
 
-    def read(piece: Piece) -> Tensor:
-        tensor = torch.zeros(piece.size)
+    def read(piece: Piece, zeros: Tensor | None = None) -> Tensor:
+        tensor = torch.zeros(piece.size) if zeros is None else zeros
         for theirs in found(piece.name):
             before = 0
             for rows in theirs.rows:

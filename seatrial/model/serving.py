@@ -1,7 +1,7 @@
 """A decoder that only answers, as in an exam: whole on a rank, or shared out among all of them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,13 @@ from seatrial.distributed.rank import Rank
 from seatrial.model.config import shape_in
 from seatrial.model.decoder import Decoder
 from seatrial.model.huggingface import open_weights
+from seatrial.model.layers import Embedding, Head
 from seatrial.model.parameters import LocalParameter, bias_names, local_parameters
 
-Source = Callable[[Sequence[Piece]], Iterable[tuple[Piece, Tensor]]]
-"""Gives the pieces that it is asked for, in any order."""
+Source = Callable[[Mapping[Piece, Tensor]], None]
+"""Fills each tensor with its piece."""
+_Chunk = tuple[Tensor, Tensor, Tensor]
+"""Of a few rows of a weight: their room, this rank's slice, and themselves in that room."""
 
 _HOST = torch.device("cpu")
 # A smaller model weighs less than torch itself, and its gathers would be all latency.
@@ -33,9 +36,10 @@ def is_worth_sharding(shape: Shape, dtype: torch.dtype, rank: Rank, asked: bool 
 
 
 def files_source(folder: Path, shape: Shape) -> Source:
-    def source(wanted: Sequence[Piece]) -> Iterator[tuple[Piece, Tensor]]:
+    def source(views: Mapping[Piece, Tensor]) -> None:
         with open_weights(folder, shape) as read:
-            yield from ((piece, read(piece)) for piece in wanted)
+            for piece, view in views.items():
+                read(piece, view)
 
     return source
 
@@ -60,9 +64,7 @@ def loaded(
     bias = model.routing.start_bias(shape, device)
     for name, layer in bias_names(shape).items():
         views[Piece.whole(name, [shape.experts])] = bias[layer, :, None]
-    for piece, tensor in source([*views]):
-        views[piece].copy_(tensor)
-        del tensor
+    source(views)
     if among:
         model.register_forward_pre_hook(lambda *_: _go_on(among))
     return model.eval()
@@ -84,18 +86,24 @@ class _Shares:
             for module in model.modules()
             if (weights := [*module.named_parameters(recurse=False)])
         }
-        # Modules run one at a time, so all gather into one room. Experts take it a few at a time.
+        # Modules run one at a time, so all gather into one room. The largest take it in chunks.
         sizes = [
-            sum(local.size[local.is_expert :].numel() + self._world for _, local in own)
-            for own in owners.values()
+            sum(
+                local.size[bool(_by_chunks(module, local)) :].numel() + self._world
+                for _, local in own
+            )
+            for module, own in owners.items()
         ]
         self._room = self._zeros(max(sizes) if among else 0)
         slices: dict[str, Tensor] = {}  # a tied weight has two owners
+        chunks: dict[str, list[_Chunk]] = {}
         for module, own in owners.items():
             start = 0
             for name, local in own:
-                if among and local.is_expert:
-                    module.forward = partial(_through_experts, [*self._experts(local)])
+                if among and (forward := _by_chunks(module, local)):
+                    if local.name not in chunks:
+                        chunks[local.name] = [*self._chunks(local)]
+                    module.forward = partial(forward, chunks[local.name])
                     continue
                 count = local.size.numel()
                 if local.name not in slices:
@@ -112,8 +120,7 @@ class _Shares:
         self.views |= local.pieces(share[: max(0, count - before)], start + before)
         return share
 
-    def _experts(self, local: LocalParameter) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For each few: their room, this rank's slice, and their weights in that room."""
+    def _chunks(self, local: LocalParameter) -> Iterator[_Chunk]:
         one, total = local.size[1:].numel(), local.size.numel()
         for start in range(0, total, most := (len(self._room) - self._world) // one * one):
             share = self._slice(local, start, count := min(most, total - start))
@@ -121,14 +128,51 @@ class _Shares:
             yield self._room[: len(share) * self._world], share, weights
 
 
-def _through_experts(
-    chunks: Sequence[tuple[Tensor, Tensor, Tensor]], rows: Tensor, groups: Groups
-) -> Tensor:
-    each, outputs = iter(rows.split(groups.counts)), []
+def _by_chunks(module: nn.Module, local: LocalParameter) -> Callable[..., Tensor] | None:
+    """Its forward pass, if that can take its weight a few experts or words at a time."""
+    if local.is_expert:
+        return _through_experts
+    if isinstance(module, Embedding):
+        return _embedded
+    return _through_head if isinstance(module, Head) else None
+
+
+def _in_turn(chunks: Sequence[_Chunk]) -> Iterator[Tensor]:
     for whole, share, weights in chunks:
         _gather(whole, share)
-        outputs += [next(each) @ weight.T for weight in weights]
-    return torch.cat(outputs)
+        yield weights
+
+
+def _through_experts(chunks: Sequence[_Chunk], rows: Tensor, groups: Groups) -> Tensor:
+    each = iter(rows.split(groups.counts))
+    return torch.cat([next(each) @ weight.T for few in _in_turn(chunks) for weight in few])
+
+
+def _embedded(chunks: Sequence[_Chunk], tokens: Tensor) -> Tensor:
+    embedded = None
+    for words in _in_turn(chunks):
+        found = words[tokens.clamp(0, len(words) - 1)]
+        embedded = found if embedded is None else found.where(tokens[..., None] >= 0, embedded)
+        tokens = tokens - len(words)
+    assert embedded is not None
+    return embedded
+
+
+def _through_head(chunks: Sequence[_Chunk], x: Tensor, targets: Tensor | None = None) -> Tensor:
+    """The logits, or the mean loss on `targets`."""
+    if targets is None:
+        counts = [len(words) for *_, words in chunks]
+        logits = x.new_empty(*x.shape[:-1], sum(counts))
+        for some, words in zip(logits.split(counts, -1), _in_turn(chunks), strict=True):
+            some.copy_(x @ words.T)
+        return logits
+    totals, picked, rows = [], [], targets.reshape(-1, 1)
+    for words in _in_turn(chunks):
+        logits, here = (x.flatten(0, 1) @ words.T).float(), rows.clamp(0, len(words) - 1)
+        totals.append(logits.logsumexp(-1))
+        picked.append(logits.gather(-1, here).where(here == rows, 0).flatten())
+        rows = rows - len(words)
+    return (torch.stack(totals).logsumexp(0) - torch.stack(picked).sum(0)).mean()
 
 
 @contextmanager
