@@ -64,6 +64,11 @@ def prepare(store, tmp_path):
     return prepare
 
 
+def test_a_path_that_goes_through_a_parent_finds_its_pictures(prepare, tmp_path):
+    data = prepare(FORMS["csv"], path=tmp_path / "pairs/../pairs")
+    assert sum(len(Pairs(data.tokens, split)) for split in ("train", "val")) == len(CAPTIONS)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_each_picture_its_own_caption(prepare, form):
     data, found = prepare(FORMS[form]), {}

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -64,7 +64,7 @@ def pictures_hash(spec: DataSpec) -> str:
 def read_pairs(spec: DataSpec) -> Iterator[Pair]:
     """A picture that no caption goes with is given too, with an empty one."""
     root, files = picture_files(spec)
-    pictures = {file: None for file in files if file.suffix.lower() in _SUFFIXES}
+    pictures = [file for file in files if file.suffix.lower() in _SUFFIXES]
     texts = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".txt"}
     beside = {one: texts[stem] for one in pictures if (stem := one.with_suffix("")) in texts}
     tables = [] if beside else [one for one in files if one.suffix.lower() in TABLE_SUFFIXES]
@@ -74,13 +74,13 @@ def read_pairs(spec: DataSpec) -> Iterator[Pair]:
             ".txt beside each picture, or Parquet files that hold both.",
             spec.path,
         )
-    unused = dict(pictures)
+    unused, listed = dict.fromkeys(pictures), {os.path.normpath(one): one for one in pictures}
     for picture, text in beside.items():
         del unused[picture]
         yield Pair(picture.relative_to(root).as_posix(), picture, _text_of(text))
     for table in tables:
         for where, given, captions in _rows_of(table, spec.text_key):
-            found = given if isinstance(given, bytes) else _named(given, table, root, pictures)
+            found = given if isinstance(given, bytes) else _named(given, table, root, listed)
             unused.pop(found, None)  # type: ignore[arg-type]
             source = where.removeprefix(f"{root}/")
             for caption in captions if isinstance(captions, list) and captions else [captions]:
@@ -125,11 +125,11 @@ def _text_of(file: Path) -> str:
         return ""
 
 
-def _named(name: object, table: Path, root: Path, pictures: Collection[Path]) -> Path | None:
+def _named(name: object, table: Path, root: Path, listed: Mapping[str, Path]) -> Path | None:
     """Only a file that was listed, so that a table reaches nothing outside the folder."""
     typed = str(name).strip().replace("\\", "/")
-    tried = (Path(os.path.normpath(one / typed)) for one in (table.parent, root, root / "images"))
-    return next((file for file in tried if file in pictures), None)
+    tried = (os.path.normpath(one / typed) for one in (table.parent, root, root / "images"))
+    return next((listed[path] for path in tried if path in listed), None)
 
 
 def _rows_of(table: Path, key: str | None) -> Iterator[tuple[str, Any, Any]]:
