@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DATA ?= ../shared/data
 PEERS := $(VENV)/peers
 RELEASE := $(PEERS)/ef4046f
-BENCHMARKS := $(addprefix bench-,demo training experts gpu eval data parity memory checks continued faults launcher slow-files verdicts plans scaling forecast)
+BENCHMARKS := $(addprefix bench-,demo training experts gpu eval data parity memory checks continued screen faults launcher slow-files verdicts plans scaling forecast)
 
 .PHONY: run test suite lint quick messages docs install bench $(BENCHMARKS)
 
@@ -68,6 +68,9 @@ bench-checks: install
 
 bench-continued: install | $(DATA)/corpus  ## downloads SmolLM2-135M
 	$(BIN)/python benchmarks/continued_training.py $(DATA)/corpus $(ARGS)
+
+bench-screen: install | $(DATA)/field  ## needs root, for network namespaces
+	$(BIN)/python benchmarks/screen.py simulated sound planted --logs $(DATA)/field/trainer_logs/pairs $(ARGS)
 
 bench-faults: install
 	$(BIN)/python benchmarks/faults.py soak

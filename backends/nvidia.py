@@ -127,6 +127,7 @@ class NvidiaBackend(AcceleratorBackend):
         return Health(
             power_watts=None if milliwatts is None else milliwatts / 1000,
             temperature_c=ask(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
+            clock_mhz=ask(pynvml.nvmlDeviceGetClockInfo, card, pynvml.NVML_CLOCK_SM),
             memory_errors=ask(
                 pynvml.nvmlDeviceGetTotalEccErrors,
                 card,

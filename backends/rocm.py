@@ -120,6 +120,7 @@ class RocmBackend(AcceleratorBackend):
         return Health(
             power_watts=microwatts / 1e6 if microwatts and not device.shares_sensors else None,
             temperature_c=millidegrees / 1000 if millidegrees else None,
+            clock_mhz=hertz / 1e6 if (hertz := _sensor(device, "freq1_input")) else None,
             memory_errors=errors.get(_MEMORY_CONTROLLER, {}).get("ue"),
             alarms=(*_heat_alarms(device), *_error_alarms(errors), *alarms),
         )

@@ -23,6 +23,9 @@ from seatrial.launch.nodes import kept_warm
 AXES = ("dp", "tp", "pp", "sp", "cp", "ep")
 MODELS = (*SHAPES, "dense mask_documents=true", *TINY_FAMILIES)
 TOLERANCE = 1e-4
+# At the usual 0.01, one rounding sends a token to another expert, and the curves part. transformers
+# then differs from itself by as much, when its weights are changed in their last bit.
+RATES = dict.fromkeys(("qwen3_moe", "deepseek_v2", "deepseek_v3"), 2e-3)
 # Each layout also runs with all of these that it accepts.
 OPTIONS = ("offload=true", "overlap=true bucket_mib=0.01", "tp_overlap=true", "recompute=full")
 
@@ -58,9 +61,10 @@ def main() -> int:
         folder = Path(name)
         tokens = write_tokens(folder / "tokens")
         for model in arguments.models:
-            reference = train_plainly(job_named(model, tokens, folder), folder / model)
+            rate = {"lr": RATES[model]} if model in RATES else {}
+            reference = train_plainly(job_named(model, tokens, folder, **rate), folder / model)
             wanted = [*cases(model, ranks, folder)]
-            jobs = [job_named(case, tokens, folder, export=None) for case in wanted]
+            jobs = [job_named(case, tokens, folder, export=None, **rate) for case in wanted]
             histories = run_by_size(jobs, folder)
             own = {case: worst_errors(histories[case], reference) for case in wanted}
             print(

@@ -7,6 +7,7 @@ defaults:
   - model: ladder
   - parallel: single
   - eval: ceval
+  - screen: quick
   - schedule: default
   - preset: demo
   - workload: null

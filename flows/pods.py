@@ -9,7 +9,7 @@ from seatrial.report.terminal import say
 from seatrial.trial.preflight import check_placement
 from seatrial.trial.spec import Request
 
-_OURS = ("launcher", "launcher.name", "home", "out")
+_OURS = ("launcher", "launcher.name", "launcher.exclude", "home", "out")
 
 
 def follow(request: Request) -> int | None:

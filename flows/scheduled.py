@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from prefect import flow
 from prefect.artifacts import create_markdown_artifact
@@ -16,14 +17,16 @@ from seatrial.flows import NO_TELEMETRY
 from seatrial.flows.orchestration import tell_prefect
 from seatrial.flows.session import run_requests
 from seatrial.flows.webhook import notify
+from seatrial.report.screen import screen_headline
 from seatrial.report.verdict import markdown_summary
+from seatrial.stages.screen.record import Screen, outcome_in
 from seatrial.stages.verdict.evidence import busy, flaw_of
 from seatrial.stages.verdict.record import Verdict
 from seatrial.stages.verdict.reliability import unsound_devices
 from seatrial.stages.verdict.runs import runs_in
 from seatrial.trial.spec import Request
 
-_PIN_FILE = "nightly-baseline"
+_PIN_FILE, _LAST_SCREEN_FILE = "nightly-baseline", "last-screen"
 
 
 @flow(name="seatrial-nightly", persist_result=False)
@@ -52,6 +55,23 @@ def weekly(overrides: list[str] | None = None) -> None:
     _report("weekly", requests, status)
 
 
+@flow(name="seatrial-screen", persist_result=False)
+def screen(overrides: list[str] | None = None) -> None:
+    """A screen, which shows what has changed since the last one."""
+    overrides = list(overrides or [])
+    with _failures_told("screen"):
+        spec = compose(overrides)
+        pin = spec.home / _LAST_SCREEN_FILE
+        last = pin.read_text("utf-8").strip() if pin.exists() else None
+        if last and not spec.screen.previous and Path(last, RESULT_FILE).exists():
+            overrides.append(f"screen.previous={last}")
+        (request,) = requests_for("screen", overrides)
+        status = run_requests([request])
+    if (request.out / RESULT_FILE).exists() and outcome_in(Result.read(request.out)):
+        write_atomically(pin, f"{request.out}\n")
+    _report("screen", [request], status)
+
+
 @contextmanager
 def _failures_told(name: str) -> Iterator[None]:
     """Sends the webhook any failure that leaves no result to report."""
@@ -72,6 +92,11 @@ def _report(name: str, requests: Sequence[Request], status: int) -> None:
     }
     verdicts = {out: verdict for out in results if (verdict := Verdict.of_run(out))}
     problems = [verdict.headline for verdict in verdicts.values() if verdict.verdict != "pass"]
+    problems += [
+        screen_headline(Screen.of_run(out))
+        for out, result in results.items()
+        if outcome_in(result) in ("fail", "suspect")
+    ]
     problems += [result.error for result in results.values() if result.error]
     if status and not problems:
         problems.append("The trial could not be compared with its baseline. See the flow's output.")

@@ -25,7 +25,7 @@ def serve_schedules(overrides: Sequence[str]) -> None:
         raise BadInput("With out set, every night would find the first night's run. Set home.")
     _check_times(schedule)
     webhook_url()
-    times = ("schedule.nightly.", "schedule.weekly.")
+    times = ("schedule.nightly.", "schedule.weekly.", "schedule.screen.")
     shared = [
         *(one for one in overrides if not one.lstrip("+").startswith(times)),
         f"home={spec.home}",
@@ -35,13 +35,18 @@ def serve_schedules(overrides: Sequence[str]) -> None:
         # Its seeds and settings vary, so it has no one baseline.
         "weekly": _merged([*shared, "compare.baseline=null"], schedule.weekly.overrides),
     }
+    if schedule.screen.cron:
+        parameters["screen"] = _merged(
+            [*shared, "compare.baseline=null"], schedule.screen.overrides
+        )
     for name, given in parameters.items():
         if any(redact(one) != one for one in given):
             raise BadInput(
                 "An override holds a token or a password, which Prefect would store. "
                 "Give it in an environment variable."
             )
-        check_requests(requests_for("run", given, multirun=name == "weekly"))
+        command = "screen" if name == "screen" else "run"
+        check_requests(requests_for(command, given, multirun=name == "weekly"))
     if not users_prefect_url():
         fix = tr("Set schedule.port, or set PREFECT_API_URL if your Prefect server is there.")
         check_port("127.0.0.1", schedule.port, fix)
@@ -85,7 +90,7 @@ def _check_times(schedule: ScheduleSpec) -> None:
         hint = suggest(schedule.timezone, zones)
         fix = hint if hint.startswith("Did") else tr("Give one such as Asia/Shanghai.")
         raise BadInput("schedule.timezone={} is not known. {}", schedule.timezone, fix)
-    for name in ("nightly", "weekly"):
+    for name in ("nightly", "weekly", "screen"):
         try:
             if (cron := getattr(schedule, name).cron) is not None:
                 CronSim(cron, datetime.now())

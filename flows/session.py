@@ -25,6 +25,7 @@ from seatrial.flows.servers import prefect_server, users_prefect_url
 from seatrial.launch.nodes import kept_warm
 from seatrial.report.summary import REPORT_FILE, print_summary
 from seatrial.report.terminal import say
+from seatrial.stages.screen.record import outcome_in
 from seatrial.stages.verdict.comparable import check_baselines
 from seatrial.stages.verdict.evidence import busy, flaw_of
 from seatrial.stages.verdict.reliability import unsound_devices
@@ -127,7 +128,8 @@ class _Session:
             if statuses[-1] == BadInput.exit_status:
                 self.refused.add(request.out)
             elif (request.out / RESULT_FILE).exists():
-                print_summary(Result.read(request.out), request.out)
+                print_summary(result := Result.read(request.out), request.out)
+                statuses[-1] = statuses[-1] or int(outcome_in(result) == "fail")
         return statuses
 
 

@@ -25,11 +25,13 @@ from seatrial.trial.steps import (
     final_exam,
     keeping_findings,
     pass_gate,
+    pass_screen,
     pilot_trial,
     posttrain_trial,
     trial_data,
     trial_doctor,
     trial_job,
+    trial_screen,
 )
 
 
@@ -39,6 +41,8 @@ def trial(request: Request, trial_id: str) -> None:
     stages = request.stages
     with open_logbook(request, trial_id) as log:
         model = recipe = None
+        if "screen" in stages:
+            screen_task(log)
         device = doctor_task(log) if "doctor" in stages else None
         data = data_task(log) if "data" in stages else None
         if data and request.trains:
@@ -55,6 +59,13 @@ def trial(request: Request, trial_id: str) -> None:
             model, recipe = posttrain_task(log, model, device), None
         if "eval" in stages:
             evaluate_task(log, model, recipe)
+
+
+@task(name="screen")
+def screen_task(log: Logbook) -> None:
+    with log.stage("screen") as out:
+        log.record(found := trial_screen(log.request, out, log.sink))
+        pass_screen(log.request, found)
 
 
 @task(name="doctor")

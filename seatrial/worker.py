@@ -32,10 +32,11 @@ from seatrial.health.heartbeat import Heartbeat
 from seatrial.health.watchdog import Beat
 from seatrial.launch.agent import BEAT, EVENT, NOTICES, Agent
 from seatrial.launch.channel import allow_links
-from seatrial.launch.job_file import AskJob, DoctorJob, JobFile
+from seatrial.launch.job_file import AskJob, DoctorJob, JobFile, ScreenJob
 from seatrial.launch.rendezvous import Meeting, choose_interface, join_ranks
 from seatrial.stages.doctor.probes import examine
 from seatrial.stages.posttrain.inference import ask
+from seatrial.stages.screen.probes import probe, send_counters
 from seatrial.training.engine_setup import load_deepspeed
 from seatrial.training.job import TrainJob
 from seatrial.training.trainer import train
@@ -134,17 +135,23 @@ def _take_jobs(
 ) -> None:
     work, index = whole.lane_of(number), number % whole.lane_size
     _set_environment(work, index)
+    if isinstance(work.jobs[0], ScreenJob) and work.jobs[0].probe == "counters":
+        send_counters(work.backend, emit)
+        return
     choose_interface(work, index, emit, heartbeat)
     rank = join_ranks(whole, number, meeting, emit, heartbeat)
     for job in work.jobs:
+        offered = rank.backend.capabilities.precisions
+        if isinstance(job, TrainJob | ScreenJob) and job.precision not in offered:
+            raise BadInput(  # a launcher on another host could not know
+                "This device has no {}. Set train.precision={}.", job.precision, offered[0]
+            )
         if isinstance(job, TrainJob):
-            if job.precision not in (offered := rank.backend.capabilities.precisions):
-                raise BadInput(  # a launcher on another host could not know
-                    "This device has no {}. Set train.precision={}.", job.precision, offered[0]
-                )
             train(job, rank, must_stop if job.checkpointing else lambda: False)
         elif isinstance(job, DoctorJob):
             examine(job, rank)
+        elif isinstance(job, ScreenJob):
+            probe(job, rank)
         elif isinstance(job, AskJob):
             ask(job, rank)
         else:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 SHELLS = ("bash", "zsh", "fish")
 TRIAL_COMMANDS = {
     "run": "the whole trial: doctor, data, scaling, pilot, plan, train, eval and the report",
+    "screen": "burn nodes and links in, and name the bad ones",
     "doctor": "check the installation, and measure the devices and their links",
     "data": "clean, deduplicate and tokenise a corpus",
     "scaling": "fit a scaling law to a ladder of small models, or to your own table",

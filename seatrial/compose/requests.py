@@ -20,6 +20,7 @@ from seatrial.trial.spec import Request, TrialSpec
 _COMMAND_DEFAULTS = {
     # The small model that its demo starts from.
     "posttrain": ("model.hidden=64", "train.budget_flops=5e11"),
+    "screen": ("faults.start_seconds=300",),  # all wait that long for a node that hangs at once
     "pilot": ("pilot.ablations=all",),
     # None changes what is trained, so a drill ends with the weights of a plain run.
     "drill": ("checkpoint.every=10", "faults.hang_seconds=5", "faults.isolate_after=null"),

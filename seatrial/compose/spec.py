@@ -26,6 +26,7 @@ from seatrial.core.errors import BadInput, first_line, reason_of, suggest
 from seatrial.core.messages import tr
 from seatrial.core.spec import WHOLE_KEYS, changed, users_path
 from seatrial.files.locations import is_hub_name
+from seatrial.launch.hosts import hosts_named
 from seatrial.launch.spec import BackendSpec
 from seatrial.trial.spec import TrialSpec
 
@@ -54,9 +55,11 @@ _TEXT_KEYS = {
     ),
     *(f"posttrain.synthesis.{name}" for name in ("tree", "generator", "endpoint")),
     *("launcher.image", "launcher.pod", "launcher.namespace", "launcher.interface"),
-    *("plan.runs", "checkpoint.local", "checkpoint.durable"),
+    *("launcher.exclude", "screen.topology", "screen.previous", "screen.only"),
+    *("schedule.screen.cron", "plan.runs", "checkpoint.local", "checkpoint.durable"),
     *("eval.template", "eval.path", "eval.model", "eval.split", "train.init"),
 }
+_LISTS = ("compare.baseline", "launcher.exclude", "screen.only")
 MAPPING_KEYS = ("train.mix", "data.text_key")
 _CONFIG = "model_config"
 _PAIR = re.compile(r"[^{},]+:[^{},]+")
@@ -144,7 +147,7 @@ def sweep_values(override: str, multirun: bool) -> list[str]:
     if key == "pilot.ablations" and value.endswith((".yaml", ".yml")) and not multirun:
         return [f"{key}={quoted(value)}"]
     if key in _TEXT_KEYS and not value.startswith(("'", '"')):
-        is_swept = multirun and key != "compare.baseline" and not value.startswith("{")
+        is_swept = multirun and key not in _LISTS and not value.startswith("{")
         return [f"{key}={one}" for one in (value.split(",") if is_swept else [value])]
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={_quote_wide_words(value)}")
@@ -248,7 +251,7 @@ def compose(overrides: Sequence[str]) -> TrialSpec:
                 "model.image_size.",
                 workload[0],
             )
-        return _detected(_for_pictures(spec, keys))
+        return _detected(_with_excluded(_for_pictures(spec, keys)))
     except InterpolationKeyError as error:
         raise BadInput(
             "{}: {}. Braces after a dollar name a config key. Write a shell's variable as $NAME.",
@@ -289,6 +292,12 @@ def _for_pictures(spec: TrialSpec, keys: Sequence[str]) -> TrialSpec:
     is_examined = any(key.startswith("eval") for key in keys)
     left = {*keys, *["eval.enabled"] * is_examined}
     return changed(spec, {key: value for key, value in values.items() if key not in left})
+
+
+def _with_excluded(spec: TrialSpec) -> TrialSpec:
+    """The hosts themselves, so that a run's config still says who was left out."""
+    hosts = hosts_named("launcher.exclude", spec.launcher.exclude)
+    return spec.model_copy(update={"launcher": spec.launcher.model_copy(update={"exclude": hosts})})
 
 
 @cache

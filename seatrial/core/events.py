@@ -216,6 +216,12 @@ class Scored(_Event):
     total: int
 
 
+class Screened(_Event):
+    event: Literal["screened"] = "screened"
+    reading: str
+    """What one of the screen's probes found, as JSON."""
+
+
 class Warned(_Event, WithMessages):
     event: Literal["warned"] = "warned"
     message: Translatable
@@ -258,6 +264,7 @@ Event = (
     | Examined
     | Saved
     | Scored
+    | Screened
     | Warned
     | Finished
     | Failed

@@ -5,7 +5,7 @@ from typing import Literal
 from seatrial.core.messages import ngettext, tr
 from seatrial.core.spec import Precision, Record, Translatable, WithMessages
 
-CollectiveKind = Literal["all_reduce", "all_gather", "all_to_all"]
+CollectiveKind = Literal["all_reduce", "all_gather", "all_to_all", "reduce_scatter"]
 
 
 class Health(Record):
@@ -13,6 +13,7 @@ class Health(Record):
 
     power_watts: float | None = None
     temperature_c: float | None = None
+    clock_mhz: float | None = None
     memory_errors: int | None = None
     """Uncorrected ones, since the driver was loaded."""
     alarms: tuple[Translatable, ...] = ()

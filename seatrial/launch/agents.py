@@ -15,7 +15,7 @@ from seatrial.core.lifeline import stop_tethered, tethered
 from seatrial.core.messages import tr
 from seatrial.launch.channel import Link
 from seatrial.launch.node import agent_environment, node_command
-from seatrial.launch.spec import Cluster
+from seatrial.launch.spec import Cluster, host_name
 
 tell = logging.getLogger("seatrial.launch").warning
 """Says to the user what a stage is waiting for."""
@@ -28,6 +28,8 @@ class Agents(ABC):
         self.cluster, self.count, self.folder = cluster, count, folder
         self.queued_seconds = 0.0
         """How long `start` waited for a scheduler."""
+        self.needs_all = True
+        """Whether `start` gives up if a node does not come."""
 
     @abstractmethod
     def start(self) -> list[Link]:
@@ -46,6 +48,10 @@ class Agents(ABC):
 
     def address(self, node: int) -> str | None:
         """Where the others reach it, if the launcher knows better than the agent."""
+        return None
+
+    def host(self, node: int) -> str | None:
+        """Its name, if the launcher knows that of a node which has never answered."""
         return None
 
     def last_words(self, node: int) -> list[str]:
@@ -101,7 +107,7 @@ class ShellAgents(Agents):
 
     def __init__(self, cluster: Cluster, count: int, folder: Path) -> None:
         super().__init__(cluster, count, folder)
-        self._hosts = () if cluster.is_this_machine else cluster.launcher.hosts
+        self._hosts = cluster.hosts
         self._children: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> list[Link]:
@@ -129,8 +135,11 @@ class ShellAgents(Agents):
     def stop(self) -> None:
         stop_linked(self._children)
 
+    def host(self, node: int) -> str | None:
+        return host_name(self._hosts[node]) if self._hosts else None
+
     def _name(self, node: int) -> str:
-        return self._hosts[node].rpartition("@")[2] if self._hosts else "127.0.0.1"
+        return self.host(node) or "127.0.0.1"
 
     def _command(self, node: int) -> tuple[list[str], dict[str, str]]:
         spec, backend = self.cluster.launcher, self.cluster.backend.name

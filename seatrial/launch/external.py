@@ -61,11 +61,11 @@ class Gathering:
         self._server = _listen(*_control_address(cluster))
         threading.Thread(target=self._accept, name="gathering", daemon=True).start()
 
-    def take(self, nodes: range) -> dict[int, socket.socket]:
+    def take(self, nodes: range, needs_all: bool = True) -> dict[int, socket.socket]:
         """Their connections, once all have dialled. Each then starts an agent."""
         if missing := self._await(nodes, 3):
             tell(tr("Waiting for {} of the {} nodes to join.", len(missing), self._nodes))
-            if missing := self._await(nodes, self._patience_seconds):
+            if (missing := self._await(nodes, self._patience_seconds)) and needs_all:
                 raise RunFailed(
                     "These nodes did not join in {:.0f} s: {}. Check that each runs this command, "
                     "shares home, and reaches port {} of this one.",
@@ -74,7 +74,7 @@ class Gathering:
                     self._server.getsockname()[1],
                 )
         with self._changed:
-            taken = {node: self._waiting.pop(node) for node in nodes}
+            taken = {node: self._waiting.pop(node) for node in nodes if node in self._waiting}
         for connection in taken.values():
             with suppress(OSError):  # its link is then seen to close
                 connection.sendall(bytes([_START_AGENT]))
@@ -171,7 +171,7 @@ class ExternalAgents(ShellAgents):
         if not _gatherings:
             raise BadInput("launcher=external works only through the seatrial command.")
         began = time.monotonic()
-        self._connections = _gatherings[-1].take(self._others)
+        self._connections = _gatherings[-1].take(self._others, self.needs_all)
         self.queued_seconds = time.monotonic() - began
         links = super().start()
         for node, connection in self._connections.items():

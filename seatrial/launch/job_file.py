@@ -25,6 +25,21 @@ class DoctorJob(Spec):
     readings: Path
 
 
+Probe = Literal["counters", "burn", "pair", "group"]
+
+
+class ScreenJob(Spec):
+    kind: Literal["screen"] = "screen"
+    name: str = "screen"
+    probe: Probe
+    ranks: Count
+    seconds: float
+    precision: Precision
+    memory_share: float | None = None
+    tokens: Path
+    """The launcher has written them, so they also show whether a node has the shared folder."""
+
+
 class AskJob(Spec):
     kind: Literal["ask"] = "ask"
     name: str = "ask"
@@ -50,7 +65,7 @@ class AskJob(Spec):
         return {self.answers / f"{n}.jsonl": range(n, min(self.size, n + each)) for n in starts}
 
 
-Job = Annotated[TrainJob | ScoreJob | AskJob | DoctorJob, Field(discriminator="kind")]
+Job = Annotated[TrainJob | ScoreJob | AskJob | DoctorJob | ScreenJob, Field(discriminator="kind")]
 
 
 class JobFile(Spec):

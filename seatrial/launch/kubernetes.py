@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from seatrial.backends.counters.node import NODE_VARIABLE
 from seatrial.core.errors import BadInput, RunFailed
 from seatrial.core.messages import LANGUAGE_VARIABLE, tr
 from seatrial.core.secrets import redact
@@ -24,6 +25,7 @@ from seatrial.core.text import read_text
 from seatrial.launch.external import KEY_VARIABLE, Say
 from seatrial.launch.spec import Cluster
 
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _LABEL = "seatrial/job"
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _CONTAINER = "seatrial"
@@ -130,7 +132,10 @@ class Job:
             "command": [*(setup if spec.setup else []), *map(_literal, python), "seatrial"],
             "args": words,
             "workingDir": str(Path.cwd()),
-            "env": [{"name": name, "value": value} for name, value in variables.items()],
+            "env": [
+                *({"name": name, "value": value} for name, value in variables.items()),
+                {"name": NODE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+            ],
             "envFrom": [{"secretRef": {"name": self.name}}],
             "resources": {"limits": self._devices()},
             "volumeMounts": [
@@ -140,6 +145,11 @@ class Job:
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
         apart = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
+        # A requirement on a field takes only one value.
+        others = [
+            {"key": "metadata.name", "operator": "NotIn", "values": [host]} for host in spec.exclude
+        ]
+        allowed = {"nodeSelectorTerms": [{"matchFields": others}]}
         pod = {
             "subdomain": self.name,
             "restartPolicy": "Never",
@@ -147,7 +157,8 @@ class Job:
             "terminationGracePeriodSeconds": round(spec.stop_seconds) + _CLOSING_SECONDS,
             "securityContext": {"runAsUser": os.getuid(), "runAsGroup": os.getgid()},
             "affinity": {
-                "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+                "podAntiAffinity": {_REQUIRED: [apart]},
+                **({"nodeAffinity": {_REQUIRED: allowed}} if spec.exclude else {}),
             },
             "containers": [container],
             "volumes": volumes,

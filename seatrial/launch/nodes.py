@@ -28,12 +28,13 @@ _USUAL_START_SECONDS = 60
 
 
 class Nodes:
-    def __init__(self, cluster: Cluster, count: int, folder: Path) -> None:
+    def __init__(self, cluster: Cluster, count: int, folder: Path, needs_all: bool = True) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.cluster, self.count = cluster, count
         self._folder = Path(tempfile.mkdtemp(prefix="agents-", dir=folder))
         kind = ShellAgents if cluster.is_this_machine else _AGENTS.get(cluster.launcher.name)
         self.agents = (kind or ShellAgents)(cluster, count, self._folder)
+        self.agents.needs_all = needs_all
         self.reports: deque[tuple[Report, float]] = deque()
         """On the latest job file, each with its time. Whoever ordered it takes them."""
         self.gone: dict[int, int | None] = {}
@@ -75,6 +76,10 @@ class Nodes:
         self._wait(lambda: not self._unheard(), patience_seconds)
         self.gone |= dict.fromkeys(self._unheard())
         return {n: self._hellos[n].host for n in sorted(self._hellos) if n not in self.gone}
+
+    def names(self) -> dict[int, str]:
+        """Of every node that has ever answered."""
+        return {node: hello.host for node, hello in self._hellos.items()}
 
     def addresses(self) -> dict[int, str]:
         return {n: self.agents.address(n) or hello.address for n, hello in self._hellos.items()}
@@ -209,12 +214,14 @@ def kept_warm(*clusters: Cluster) -> Iterator[None]:
 
 
 @contextmanager
-def nodes_of(cluster: Cluster, count: int, folder: Path, start_seconds: float) -> Iterator[Nodes]:
+def nodes_of(
+    cluster: Cluster, count: int, folder: Path, start_seconds: float, needs_all: bool = True
+) -> Iterator[Nodes]:
     """Other hosts are waited for here, so that a slow file system is no part of an attempt."""
     if _pools and cluster.launcher.name == "local":
         yield _pools[-1].get(cluster)
         return
-    with closing(Nodes(cluster, count, folder / "nodes")) as nodes:
+    with closing(Nodes(cluster, count, folder / "nodes", needs_all)) as nodes:
         if not cluster.is_this_machine:
             nodes.hosts(start_seconds)
         yield nodes

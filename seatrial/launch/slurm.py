@@ -19,7 +19,7 @@ from seatrial.core.store import key_of
 from seatrial.launch.agents import Agents, start_linked, status_of, stop_linked, tell
 from seatrial.launch.channel import MARK, Link
 from seatrial.launch.node import node_command
-from seatrial.launch.spec import Cluster, LauncherSpec, names_this_host
+from seatrial.launch.spec import Cluster, LauncherSpec, expand_hosts, names_this_host
 
 _LONGEST_PAUSE_SECONDS = 10  # every user of the cluster shares its controller
 _CANCEL_SECONDS = 60
@@ -79,6 +79,7 @@ def sbatch_options(spec: LauncherSpec) -> list[str]:
     """The user's options, and `exclusive`: without it Slurm gives one CPU a node."""
     given = [re.sub(r"^[^=]*", lambda name: name[0].replace("_", "-"), one) for one in spec.sbatch]
     is_sized = _SIZES & {option.partition("=")[0] for option in given}
+    given += [f"exclude={','.join(spec.exclude)}"] * bool(spec.exclude)
     return [f"--{one}" for one in (*([] if is_sized else ["exclusive"]), *given)]
 
 
@@ -108,6 +109,12 @@ class SlurmAgents(Agents):
 
     def describe(self, node: int) -> tuple[str, Path]:
         return tr("Node {} of Slurm job {}", node, self._id), self._log
+
+    def host(self, node: int) -> str | None:
+        """The tasks are numbered in the order of the job's nodes."""
+        listed = _call("squeue", "--all", "--noheader", f"--jobs={self._id}", "--format=%N").stdout
+        hosts = expand_hosts(tuple(listed.split()))
+        return hosts[node] if len(hosts) == self.count else None
 
     def last_words(self, node: int) -> list[str]:
         lines = self._log.read_text(errors="replace").strip().splitlines()

@@ -51,6 +51,11 @@ def expand_hosts(patterns: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(hosts)
 
 
+def host_name(host: str) -> str:
+    """Without ssh's user."""
+    return host.rpartition("@")[2]
+
+
 def _numbers(ranges: str) -> list[str]:
     numbers: list[str] = []
     for one in ranges.split(","):
@@ -98,6 +103,8 @@ class LauncherSpec(Spec):
     """Of a collective. Unset: a minute more than `faults.start_seconds`."""
     hosts: Annotated[Words, AfterValidator(expand_hosts)] = ()
     """torchrun's nodes, such as `node[01-32]` or ssh aliases. Unset: this machine alone."""
+    exclude: Annotated[tuple[str, ...], OneOrMany] = ()
+    """Hosts to leave out, or a file of them, such as a screen's `exclude.txt`."""
     shell: Annotated[tuple[str, ...], Field(min_length=1), OneOrMany] = ("ssh", "-oBatchMode=yes")
     """The command that reaches a host. It is given the host and one line for a shell."""
     nodes: Count = 1
@@ -140,6 +147,16 @@ class Cluster:
         return alone.get(launcher.name, False)
 
     @cached_property
+    def hosts(self) -> tuple[str, ...]:
+        """Those that are reached by `launcher.shell`."""
+        launcher, excluded = self.launcher, {*map(host_name, self.launcher.exclude)}
+        given = launcher.hosts * (launcher.name == "torchrun")
+        left = tuple(host for host in given if host_name(host) not in excluded)
+        if given and not left:
+            raise BadInput("launcher.exclude leaves none of launcher.hosts. Add hosts, or drop it.")
+        return left
+
+    @cached_property
     def capabilities(self) -> Capabilities:
         return load_backend(self.backend.name).capabilities
 
@@ -158,7 +175,7 @@ class Cluster:
     @property
     def _all_nodes(self) -> int:
         launcher = self.launcher
-        offered = {"local": 1, "torchrun": len(launcher.hosts) or 1}
+        offered = {"local": 1, "torchrun": len(self.hosts) or 1}
         return offered.get(launcher.name, launcher.nodes)
 
     def nodes_for(self, ranks: int, tensor_ranks: int = 1) -> int:

@@ -50,7 +50,7 @@ def supervise(
 
     `prepare` runs at the start of each attempt, and says whether it wrote files for the ranks.
     """
-    with _scrubbed(folder, 1), ExitStack() as stack:
+    with scrubbed(folder, 1), ExitStack() as stack:
         _Supervisor(job, cluster, folder.absolute(), listen, stack).run(prepare)
 
 
@@ -215,7 +215,7 @@ def _run(
     shared_out = {"lanes": [[next(numbers) for _ in lane] for lane in lanes]}
     patience = FaultSpec()
     with (
-        _scrubbed(folder, max(attempts_in(folder), default=0) + 1),
+        scrubbed(folder, max(attempts_in(folder), default=0) + 1),
         nodes_of(cluster, places[-1].node + 1, folder, patience.start_seconds) as nodes,
     ):
         nodes.show_files()
@@ -229,7 +229,7 @@ def _run(
 
 
 @contextmanager
-def _scrubbed(folder: Path, first_attempt: int) -> Iterator[None]:
+def scrubbed(folder: Path, first_attempt: int) -> Iterator[None]:
     """Redacts the ranks' logs in the end. Reading them all would hold up a restart."""
     try:
         yield

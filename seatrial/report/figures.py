@@ -129,7 +129,7 @@ def devices(result: Result) -> Iterator[Figure]:
         label = tr("TFLOP/s in {}", precision)
         yield from figure(result, f"doctor/peak_tflops/{precision}", label, ".3g", "best matmul")
     yield from figure(result, "doctor/memory_gb_per_s", "Memory, GB/s", ",.1f")
-    for kind in ("all_reduce", "all_gather", "all_to_all"):
+    for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
         note = tr(
             "over {} ranks; latency {} µs", "{doctor/ranks}", f"{{doctor/{kind}_latency_us:,.0f}}"
         )

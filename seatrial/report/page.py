@@ -21,10 +21,13 @@ from seatrial.report.answers import TONES, answers_of, predictions_of
 from seatrial.report.evidence import Evidence
 from seatrial.report.figures import Figure, caveats
 from seatrial.report.rendering import can_draw, render
+from seatrial.report.screen import screen_figures, status_of
+from seatrial.report.screen_pictures import pictures_of
 from seatrial.report.summary import REPORT_FILE
 from seatrial.stages.data.account import Account
 from seatrial.stages.pilot.record import PilotRecord
 from seatrial.stages.plan.stage import Plan
+from seatrial.stages.screen.record import Screen
 from seatrial.stages.train.stability import Timeline
 from seatrial.stages.verdict.record import Verdict
 
@@ -62,6 +65,7 @@ def write_page(result: Result, folder: Path, language: Language = "en") -> Path:
         "run.html.jinja",
         language=language,
         result=result,
+        status=status_of(result),
         verdict=verdict,
         tones=TONES,
         caveats=caveats(result),
@@ -210,7 +214,14 @@ def _devices(run: Evidence) -> _Contents:
     }
 
 
+def _screen(run: Evidence) -> _Contents:
+    if not (screen := run.record("screen/screen", Screen)):
+        return {}
+    return {"figures": screen_figures(run.result), "screen": screen, **pictures_of(screen)}
+
+
 _SECTIONS: dict[str, tuple[str, Callable[[Evidence], _Contents]]] = {
+    "screen": ("Screen", _screen),
     "data": ("Data", _data),
     "scaling": ("Scaling law", _scaling),
     "pilots": ("Pilots", _pilots),

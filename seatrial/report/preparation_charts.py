@@ -19,7 +19,7 @@ from seatrial.stages.plan.stage import WHAT_IFS, Plan
 from seatrial.stages.scaling.fitting import Floats
 from seatrial.stages.scaling.law import Costs, Law
 
-_COLLECTIVE_COLOURS = (MEASURED, MODELLED, INK)
+_COLLECTIVE_COLOURS = (MEASURED, MODELLED, INK, "#1e7b45")
 
 _MOST_SIZES_NAMED = 6
 _LEVELS = 4
@@ -53,7 +53,7 @@ def doctor_charts(readings: Readings) -> Iterator[Chart]:
     chart = Chart("Collectives", tr("Bus bandwidth over {} ranks.", readings.ranks))
     with axes_of(chart, "bytes", "GB/s") as axes:
         for kind, colour in zip(
-            {t.kind: 0 for t in readings.collectives}, _COLLECTIVE_COLOURS, strict=True
+            {t.kind: 0 for t in readings.collectives}, _COLLECTIVE_COLOURS, strict=False
         ):
             points = [
                 (t.size_bytes, t.bus_gb_per_s) for t in readings.collectives if t.kind == kind

@@ -2,20 +2,24 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from rich.cells import set_cell_size
 from rich.console import Console
 from rich.table import Table
 
+from seatrial.core.errors import BadInput
 from seatrial.core.messages import localized, tr
 from seatrial.core.results import RESULT_FILE, Result
 from seatrial.core.shape import Shape
 from seatrial.core.spec import flattened
 from seatrial.distributed.layout import Layout, check_layout
 from seatrial.report.figures import caveats, headline_figures
+from seatrial.report.screen import screen_figures, screen_lines, status_of
 from seatrial.report.terminal import number
 from seatrial.stages.plan.stage import WHAT_IFS, Plan
+from seatrial.stages.screen.record import Screen
 
 REPORT_FILE = "report.html"
 _RANKING_COLUMNS = {
@@ -34,15 +38,22 @@ def print_summary(result: Result, folder: Path) -> None:
     device = result.environment.get("device", tr("an unknown device"))
     layout = f" ({result.environment['layout']})" if "layout" in result.environment else ""
     console.print(
-        localized("\n{} on {}{}", tr(result.status.upper()), device, layout), style="bold"
+        localized("\n{} on {}{}", tr(status_of(result).upper()), device, layout), style="bold"
     )
     table = Table(box=None, show_header=False, pad_edge=False)
     for justify, style in (("left", ""), ("right", "bold"), ("left", "cyan")):
         table.add_column(justify=justify, style=style, no_wrap=True)  # type: ignore[arg-type]
     table.add_column(style="dim")
-    for figure in headline_figures(result):
+    of_screen = [] if "train/steps" in result.files else screen_figures(result)
+    for figure in [*of_screen, *headline_figures(result)]:
         table.add_row(*map(localized, (figure.label, figure.value, figure.basis, figure.remarks)))
     console.print(table)
+    if "screen/screen" in result.files:
+        with suppress(BadInput):  # a copy of the run may lack the file
+            for line in screen_lines(
+                Screen.of_run(folder), folder / result.files["screen/exclude"]
+            ):
+                console.print(localized(line), soft_wrap=True)
     if result.choices:
         chosen = (
             f"{key}={one.value} ({localized(one.origin)})" for key, one in result.choices.items()

@@ -49,6 +49,7 @@ _FREE_KEYS = (
     "compare.",
     "schedule.",
     "multirun.",
+    "screen.",
     "doctor.",
     "energy.",
     "faults.",

@@ -1,5 +1,6 @@
 """Refuses bad input before any server starts or any work is done."""
 
+import platform
 from pathlib import Path
 
 from seatrial.backends.profiles import find_profile
@@ -19,6 +20,7 @@ from seatrial.stages.evaluate import find_model, load_exam, origin_of
 from seatrial.stages.pilot.variants import arm_shape, pilot_sizes, section
 from seatrial.stages.posttrain.stage import check_posttraining
 from seatrial.stages.scaling.stage import check_scaling
+from seatrial.stages.screen.stage import scope_of
 from seatrial.stages.speedup import variants
 from seatrial.stages.train.setup import check_training, precision_for
 from seatrial.trial.continuing import check_init
@@ -68,6 +70,10 @@ def check_request(request: Request) -> None:
         _check_pictures(request)
     if request.trains:
         _check_layouts(request)
+    if spec.launcher.exclude:
+        _check_exclude(spec)
+    if "screen" in stages:
+        scope_of(spec.screen, spec.cluster, precision_for(spec.train, spec.cluster))
     if "doctor" in stages:
         spec.cluster.nodes_for(doctor_ranks(request))
     if "posttrain" in stages:
@@ -128,6 +134,16 @@ def check_placement(request: Request) -> None:
                 ranks,
                 found.evidence,
             )
+
+
+def _check_exclude(spec: TrialSpec) -> None:
+    if spec.launcher.name == "external":
+        raise BadInput(
+            "launcher=external does not choose its nodes. Give launcher.exclude's hosts to what "
+            "starts the job."
+        )
+    if spec.cluster.is_this_machine and platform.node() in spec.launcher.exclude:
+        raise BadInput("launcher.exclude names this machine. Run on another, or drop it.")
 
 
 def _check_none_needs_the_model(request: Request) -> None:

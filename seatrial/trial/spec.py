@@ -27,12 +27,13 @@ from seatrial.stages.pilot.spec import Arm, PilotSpec
 from seatrial.stages.plan.spec import PlanSpec
 from seatrial.stages.posttrain.spec import PosttrainSpec
 from seatrial.stages.scaling.spec import ScalingSpec
+from seatrial.stages.screen.spec import ScreenSpec
 from seatrial.stages.speedup import SpeedupSpec
 from seatrial.stages.train.spec import EnergySpec, ModelSpec, ProjectionSpec, TrainSpec
 from seatrial.stages.verdict.spec import CompareSpec
 
 Stage = Literal[
-    "doctor", "data", "scaling", "pilot", "plan", "train", "posttrain", "speedup", "eval"
+    "screen", "doctor", "data", "scaling", "pilot", "plan", "train", "posttrain", "speedup", "eval"
 ]
 
 
@@ -48,6 +49,7 @@ class ScheduleSpec(Spec):
     """Of the crons, such as `Asia/Shanghai`."""
     nightly: ScheduledRun = ScheduledRun()
     weekly: ScheduledRun = ScheduledRun()
+    screen: ScheduledRun = ScheduledRun()
     notify: Literal["failure", "always"] = "failure"
     """When the webhook in `SEATRIAL_WEBHOOK_URL` is called."""
     port: Annotated[Count, Field(le=65535)] = 4200
@@ -129,6 +131,7 @@ class TrialSpec(Spec):
     backend: BackendSpec = BackendSpec()
     device: DeviceSpec = DeviceSpec()
     launcher: LauncherSpec = LauncherSpec()
+    screen: ScreenSpec = ScreenSpec()
     doctor: DoctorSpec = DoctorSpec()
     data: DataSpec = DataSpec()
     scaling: ScalingSpec = ScalingSpec()
@@ -220,13 +223,18 @@ class Request(Spec):
     @property
     def stages(self) -> tuple[Stage, ...]:
         """The stages that run, in order. A single stage brings only the data that it needs."""
+        is_gated = self.spec.screen.enabled and self.command in ("run", "train", "drill")
+        return ("screen", *self._own_stages) if is_gated else self._own_stages
+
+    @property
+    def _own_stages(self) -> tuple[Stage, ...]:
         spec = self.spec
         if self.command in ("train", "drill"):
             return ("doctor", "data", "plan", "train") if spec.plan.choose else ("data", "train")
         if self.command == "posttrain":
             return ("posttrain",) if spec.posttrain.model else ("data", "train", "posttrain")
         if self.command != "run":
-            is_alone = self.command in ("doctor", "data", "plan", "eval")
+            is_alone = self.command in ("screen", "doctor", "data", "plan", "eval")
             return (self.command,) if is_alone else ("data", self.command)
         training = spec.scaling.enabled or spec.pilot.enabled or spec.train.enabled
         wanted: dict[Stage, bool] = {

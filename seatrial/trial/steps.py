@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seatrial.backends.profiles import DeviceProfile, find_profile, profile_reported_as
 from seatrial.backends.registry import find_hardware
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, RunFailed
 from seatrial.core.events import attempts_in
 from seatrial.core.messages import tr
 from seatrial.core.results import RECIPE_FILE, Findings, Result
@@ -26,6 +26,7 @@ from seatrial.stages.pilot.stage import Brief, Pilots, run_pilots
 from seatrial.stages.plan.stage import Planned, as_training, plan_errors
 from seatrial.stages.posttrain.stage import posttrain, starting_model
 from seatrial.stages.scaling.law import Law
+from seatrial.stages.screen.stage import screen_cluster
 from seatrial.stages.train.setup import Setup, precision_for
 from seatrial.stages.train.stage import findings_so_far, full_job
 from seatrial.training.job import TrainJob
@@ -36,6 +37,27 @@ from seatrial.trial.recipe import Recipe, full_shape
 from seatrial.trial.spec import Request, TrialSpec
 
 _ANSWERS = "answers"
+
+
+def trial_screen(request: Request, out: Path, sink: Sink) -> Findings:
+    spec = request.spec
+    profile = find_profile(spec.device.name) if spec.device.name else None
+    how = (precision_for(spec.train, spec.cluster), out, sink, profile, spec.faults.start_seconds)
+    return screen_cluster(spec.screen, spec.cluster, *how)[1]
+
+
+def pass_screen(request: Request, found: Findings) -> None:
+    """Raises if the screen was a gate before other stages, and has failed."""
+    if request.command == "screen":
+        return
+    if found.measured["screen/nodes_failed"]:
+        raise RunFailed(
+            "Nodes failed the screen: {}. To go on without them, add launcher.exclude={}.",
+            found.measured["screen/nodes_failed"],
+            found.files["screen/exclude"],
+        )
+    if found.measured["screen/fabric_faults"]:
+        raise RunFailed("The fabric failed the screen. Mend it, or set screen.enabled=false.")
 
 
 def trial_doctor(request: Request, out: Path, sink: Sink) -> DoctorReport:

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import urllib.request
 from importlib import import_module
 
@@ -11,7 +13,7 @@ import pytest
 import yaml
 from mlflow import MlflowClient
 
-from rig.cli import alive, result_in, seatrial, start, wait_for
+from rig.cli import alive, environment, result_in, seatrial, start, wait_for
 from rig.data import REPOSITORY
 from rig.recording import recording_server
 from rig.servers import mlflow_server
@@ -85,6 +87,18 @@ def test_a_scheduled_nightly_fails_on_a_regression_and_tells_everyone(plant, tmp
     assert (by_id.returncode, "first parts at layer 2" in by_id.stdout) == (1, True), by_id.stderr
     texts = [said.encode(), *(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())]
     assert not [secret for secret in SECRETS for text in texts if secret.encode() in text]
+
+
+def test_a_scheduled_screen_tells_of_a_failed_node_and_is_kept_for_the_next(home, prefect_url):
+    overrides = [f"home={home}", "screen.minutes=0.01", "device=h100"]
+    code = f"from seatrial.flows.scheduled import screen; screen({overrides})"
+    with recording_server() as (hook, calls):
+        url = f"http://127.0.0.1:{hook}/"
+        variables = environment(PREFECT_API_URL=prefect_url, SEATRIAL_WEBHOOK_URL=url)
+        done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
+    assert done.returncode == 1
+    assert calls[0]["text"].startswith("seatrial screen: Of 1 nodes, 1 failed"), done.stderr
+    assert (home / "last-screen").read_text().split() == calls[0]["runs"]
 
 
 def test_the_work_pools_deployments_are_the_served_ones():

@@ -45,6 +45,7 @@ def objects(inside, kinds="jobs,pods,services,secrets"):
 
 def test_the_pods_train_one_model_and_all_is_removed(inside, tmp_path):
     tiny = [*TINY_TRAINING, "data=random", "train.steps=6", "report.enabled=false"]
+    tiny += ["launcher.exclude=bad[1-2]"]  # the real API server must take its affinity
     command = submit(inside, tmp_path, "launcher.image=any", "launcher.setup='umask 022'", *tiny)
     told = command.communicate(timeout=400)[0]
     assert command.returncode == 0, told

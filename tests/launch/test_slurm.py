@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from rig.cli import wait_for
+from rig.cli import SEATRIAL, environment, wait_for, without_services
 from rig.data import write_corpus
 from rig.drills import supervised
 from rig.hosts import history_in, start_driver
@@ -17,6 +17,7 @@ from seatrial.checkpoint.manifest import Checkpointing, steps_in
 from seatrial.launch.spec import LauncherSpec
 from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.data.stage import prepare_data
+from seatrial.stages.screen.record import Screen
 
 pytestmark = pytest.mark.slow
 
@@ -152,3 +153,20 @@ def test_the_data_stage_does_not_wait_for_ever_or_end_well_without_its_workers(s
     assert stage.returncode == (-signal.SIGINT if ending == "ctrl-c" else 1)
     assert ending == "ctrl-c" or ("jobs have ended early" in told and "broken" in told)
     wait_for(lambda: not slurm.queue(), seconds=60)
+
+
+def test_a_screen_names_slurms_nodes_and_its_list_keeps_one_out_of_a_job(slurm):
+    folder = slurm.folder("screen")
+    words = ["screen", "launcher=slurm", "launcher.partition=hidden", "screen.minutes=0.01"]
+    words += [f"home={folder}", f"out={folder}/out", "screen.tolerance=0.5"]
+    (bad := folder / "exclude.txt").write_text("n1\n")
+    done = subprocess.run(
+        [*slurm.user, *SEATRIAL, *words, f"launcher.exclude={bad}"],
+        env=environment(PYTHONPATH=without_services(folder)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert [node.host for node in Screen.of_run(folder / "out").nodes] == ["n2"]
+    theirs = ["sbatch", "--test-only", "--partition=hidden", f"--exclude={bad}", "--wrap=true"]
+    assert "n2" in subprocess.run([*slurm.user, *theirs], capture_output=True, text=True).stderr

@@ -150,7 +150,8 @@ class _Kubelet:
             variables |= {name: base64.b64decode(value).decode() for name, value in data.items()}
         for one in container["env"]:
             field = one.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath", "")
-            variables[one["name"]] = one.get("value") or annotations[field.split("'")[1]]
+            given = one.get("value") or "the-node" * (field == "spec.nodeName")
+            variables[one["name"]] = given or annotations[field.split("'")[1]]
         service = self.call("GET", f"{space}services/{spec['subdomain']}")["spec"]
         assert service["clusterIP"] == "None"
         assert service["selector"].items() <= pod["metadata"]["labels"].items()

@@ -58,7 +58,7 @@ def examine(job: DoctorJob, rank: Rank) -> None:
     device = _examine_device(job, rank, other_use, leads_node) if rank.speaks_for_device else None
     rank.backend.pin(rank.local_index, rank.slots)
     collectives = list(_collectives(rank, job.seconds)) if rank.world > 1 else []
-    everyone = rank.gathered(RankReadings(device=device, links=list(_links(rank, nodes))))
+    everyone = rank.gathered(RankReadings(device=device, links=list(links(rank, nodes))))
     if rank.index == 0:
         readings = Readings(
             ranks=rank.world,
@@ -78,7 +78,7 @@ def _examine_device(
     assert hardware is not None  # the rank has joined on it
     with whole_device(rank):
         precisions = job.precisions or _own_precisions(rank)
-        _check_arithmetic(rank, precisions)
+        check_arithmetic(rank, precisions)
         matmuls = [rate for one in precisions for rate in _matmuls(rank, one, job.seconds)]
         health = rank.backend.health()  # while it is still warm
         a, b, total = torch.ones(3, _STREAM_BYTES // 4, device=rank.device)
@@ -97,7 +97,7 @@ def _examine_device(
         other_use=other_use,
         matmuls=matmuls,
         memory_gb_per_s=3 * _STREAM_BYTES / stream_seconds / 1e9,
-        checkpoint_gb_per_s=_write_rate(job.readings.with_name(f".probe{rank.index}")) / 1e9,
+        checkpoint_gb_per_s=write_rate(job.readings.with_name(f".probe{rank.index}")) / 1e9,
         launch_us=_launch_seconds(rank, job.seconds) * 1e6,
         is_host=rank.backend.capabilities.ranks_share_device,
         host_threads=rank.backend.host_threads(),
@@ -133,7 +133,7 @@ def _own_precisions(rank: Rank) -> Sequence[Precision]:
     return [precision for precision in capabilities.precisions if precision != "fp8"]
 
 
-def _check_arithmetic(rank: Rank, precisions: Sequence[Precision]) -> None:
+def check_arithmetic(rank: Rank, precisions: Sequence[Precision]) -> None:
     """Each precision has its own circuits. Products of -1, 0 and 1 must be exact in all of them.
 
     Those leave most bits unused, so random numbers must then come out within rounding.
@@ -167,7 +167,7 @@ def _matmuls(rank: Rank, precision: Precision, seconds: float) -> Iterator[Matmu
         yield matmul_rate(rank, kernel, precision, shape, seconds)
 
 
-def _write_rate(file: Path) -> float:
+def write_rate(file: Path) -> float:
     """Bytes a second, to the disk that the run's checkpoints would go to."""
     block = os.urandom(2**22)
     began = time.perf_counter()
@@ -186,75 +186,80 @@ def _largest_message_bytes(rank: Rank) -> int:
 
 
 def _collectives(rank: Rank, seconds: float) -> Iterator[CollectiveTiming]:
-    others = (rank.world - 1) / rank.world
     size = _largest_message_bytes(rank)
     while size >= _SMALLEST_MESSAGE_BYTES:
         whole, received = torch.zeros(
             2, rank.world, max(1, size // 4 // rank.world), device=rank.device
         )
-        for kind, work in _calls(whole, received).items():
+        for kind, work in collective_calls(whole, received).items():
             taken = _median_seconds(rank, work, seconds / 2)
-            carried = whole.nbytes * others * (2 if kind == "all_reduce" else 1)
             yield CollectiveTiming(
                 kind=kind,
                 size_bytes=whole.nbytes,
                 seconds=taken,
-                bus_gb_per_s=carried / taken / 1e9,
+                bus_gb_per_s=bus_bytes(kind, whole) / taken / 1e9,
             )
         size //= 8
 
 
-def _calls(
+def bus_bytes(kind: CollectiveKind, whole: torch.Tensor) -> float:
+    """What each rank's link carries, as nccl-tests counts it. `whole` has a row for each rank."""
+    return whole.nbytes * (len(whole) - 1) / len(whole) * (2 if kind == "all_reduce" else 1)
+
+
+def collective_calls(
     whole: torch.Tensor, received: torch.Tensor
 ) -> dict[CollectiveKind, Callable[[], object]]:
     return {
         "all_reduce": lambda: dist.all_reduce(whole),
         "all_gather": lambda: dist.all_gather_into_tensor(received.flatten(), whole[0]),
+        "reduce_scatter": lambda: dist.reduce_scatter_tensor(received[0], whole.flatten()),
         "all_to_all": lambda: dist.all_to_all_single(received, whole),
     }
 
 
 def _median_seconds(rank: Rank, work: Callable[[], object], seconds: float) -> float:
     """The slowest rank's median time. All ranks must agree on the number of calls."""
-    _timed(rank, work)
-    calls = round(min(50, max(3, seconds / rank.highest(_timed(rank, work)))))
-    return rank.highest(statistics.median(_timed(rank, work) for _ in range(calls)))
+    timed(rank, work)
+    calls = round(min(50, max(3, seconds / rank.highest(timed(rank, work)))))
+    return rank.highest(statistics.median(timed(rank, work) for _ in range(calls)))
 
 
-def _timed(rank: Rank, work: Callable[[], object]) -> float:
+def timed(rank: Rank, work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     rank.backend.synchronize()
     return time.perf_counter() - began
 
 
-def _links(rank: Rank, nodes: list[int]) -> Iterator[LinkTiming]:
+def links(rank: Rank, nodes: list[int]) -> Iterator[LinkTiming]:
     """Times a round trip between pairs of ranks. No rank is in two pairs at once."""
     large = torch.zeros(_largest_message_bytes(rank) // 16, device=rank.device)
     for pairs in link_rounds(nodes):
         rank.barrier()
         for first, second in (pair for pair in pairs if rank.index in pair):
-            echo, pause = (_echo_seconds(rank, first, second, one) for one in (large, large[:1]))
+            trip, pause = (_echo_seconds(rank, first, second, one) for one in (large, large[:1]))
             if rank.index == first:
                 yield LinkTiming(
                     first=first,
                     second=second,
                     same_node=nodes[first] == nodes[second],
-                    gb_per_s=2 * large.nbytes / echo / 1e9,
+                    gb_per_s=2 * large.nbytes / trip / 1e9,
                     latency_us=pause / 2 * 1e6,
                 )
 
 
 def _echo_seconds(rank: Rank, first: int, second: int, message: torch.Tensor) -> float:
-    def echo() -> None:
-        if rank.index == first:
-            dist.send(message, second)
-            dist.recv(message, second)
-        else:
-            dist.recv(message, first)
-            dist.send(message, first)
+    return min(timed(rank, lambda: echo(rank, first, second, message)) for _ in range(6))
 
-    return min(_timed(rank, echo) for _ in range(6))
+
+def echo(rank: Rank, first: int, second: int, message: torch.Tensor) -> None:
+    if rank.index == first:
+        dist.send(message, second)
+        dist.recv(message, second)
+    else:
+        dist.recv(message, first)
+        dist.send(message, first)
 
 
 def link_rounds(nodes: Sequence[int]) -> list[list[Pair]]:

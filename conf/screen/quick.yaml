@@ -1,0 +1,1 @@
+minutes: 2

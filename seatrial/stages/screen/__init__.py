@@ -1,0 +1,1 @@
+"""The screen: burns nodes and links in, and names the bad ones."""
