@@ -9,7 +9,7 @@ from seatrial.backends.counters.record import Counters
 from seatrial.core.events import Interrupted
 from seatrial.core.messages import tr
 from seatrial.stages.screen.readings import Burn, DeviceBurn
-from seatrial.stages.screen.record import Finding, Screen, Standard
+from seatrial.stages.screen.record import Finding, Screen, Standard, gravest
 from seatrial.stages.screen.standards import QUANTITIES, Dips, is_deep, standard_of
 
 Look = Burn | Interrupted
@@ -122,7 +122,7 @@ class Burns:
 
     def _is_undecided(self, node: int) -> bool:
         floors = self._floors(node)
-        return any(
+        return gravest(self.findings(node)) != "fail" and any(
             self._is_open(key, levels) or (len(levels) == 1 and levels[0] < floors.get(key[0], 0))
             for key, levels in self._levels(node)
         )

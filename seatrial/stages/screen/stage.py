@@ -120,7 +120,7 @@ def after(previous: Screen, screen: Screen, keeps_the_rest: bool) -> Screen:
 
 
 def _chosen(spec: ScreenSpec, previous: Screen | None) -> list[str]:
-    """The hosts that were asked for, and some that passed before, to try their links with."""
+    """The hosts that were asked for, and some that did not fail, to try their links with."""
     if spec.only != (FAULTY,):
         hosts = [*hosts_named("screen.only", spec.only)]
     elif previous:
@@ -129,7 +129,9 @@ def _chosen(spec: ScreenSpec, previous: Screen | None) -> list[str]:
         raise BadInput("screen.only=faulty needs an earlier screen. Set screen.previous.")
     if not hosts:
         raise BadInput("screen.only={} names no host. Leave it out.", ",".join(spec.only))
-    sound = [node.host for node in previous.having("pass")] if previous else []
+    sound = (
+        [n.host for n in previous.having("pass") + previous.having("suspect")] if previous else []
+    )
     return [*hosts, *[host for host in sound if host not in hosts][:_PARTNERS]]
 
 

@@ -42,7 +42,7 @@ def test_each_culprit_is_named_and_a_second_screen_takes_only_the_repaired(comma
         found = failed_checks(tmp_path / "first")
         assert [*found] == [f"hall-{node}" for node in faults]
         assert all(found[f"hall-{node}"] & CHECKS[fault] for node, fault in faults.items())
-        assert "FAIL hall-4 (rail 0): Rail 0 gave" in done.stdout
+        assert "FAIL hall-2 (device 0): " in done.stdout
         assert (tmp_path / "first/screen/exclude.txt").read_text().split() == [*found]
 
         hall.plant(1, "repaired")
