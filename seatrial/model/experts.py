@@ -39,7 +39,7 @@ class RoutingRecord:
     def balance(self, shape: Shape, table: Tensor) -> None:
         """DeepSeek-V3's balancing without a loss. `table` is the sum of all the ranks' `take`."""
         if self.bias is not None and shape.bias_rate:
-            load = table[:, 3:]
+            load = table[:, 3:].detach()  # or the bias would keep every step's graph
             self.bias += shape.bias_rate * (load.mean(1, keepdim=True) - load).sign()
 
     def add(self, layer: int, figures: Tensor) -> None:

@@ -36,7 +36,7 @@ def test_it_measures_two_devices_and_their_link_and_names_the_slow_one(plant, tm
     assert find_profile(str(tmp_path / "device.yaml")) == report.profile
     assert (report.profile.basis, report.profile.devices_per_node) == ("measured", 2)
     rows = list(csv.DictReader(report.findings.files["doctor/collectives"].read_text().split()))
-    assert len({(row["kind"], row["size_bytes"]) for row in rows}) == 3 * 6
+    assert len({(row["kind"], row["size_bytes"]) for row in rows}) == 4 * 6
     for row in rows:  # with two ranks, each sends half of a tensor, or for all-reduce two halves
         sent = int(row["size_bytes"]) * (1 if row["kind"] == "all_reduce" else 0.5)
         assert float(row["bus_gb_per_s"]) * 1e9 * float(row["seconds"]) == pytest.approx(sent)
