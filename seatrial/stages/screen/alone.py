@@ -150,12 +150,17 @@ class Burns:
 
     def _is_behind(self, key: Key, levels: Sequence[float]) -> bool:
         figures = self._measurements // len(self.looks)
-        return self._dips.is_behind(levels, self.standards[key[0]], figures)
+        standard = self.standards[key[0]]
+        return self._is_comparable(key, levels) and self._dips.is_behind(levels, standard, figures)
+
+    def _is_comparable(self, key: Key, levels: Sequence[float]) -> bool:
+        """With no sound node beside it, a later look cannot be held to the first one's fleet."""
+        return bool(self._controls) or levels[0] < self.standards[key[0]].doubt
 
     def _is_open(self, key: Key, levels: Sequence[float]) -> bool:
         standard = self.standards[key[0]]
         is_low = median_low(levels) < standard.doubt and min(levels) < standard.limit
-        return is_low and not self._is_behind(key, levels)
+        return is_low and self._is_comparable(key, levels) and not self._is_behind(key, levels)
 
     def _shortfalls(self, node: int) -> Iterator[Finding]:
         seen, floors = self._seen(node), self._floors(node)

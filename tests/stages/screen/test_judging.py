@@ -127,6 +127,16 @@ def test_a_fleet_that_slows_as_a_whole_does_not_confirm_a_doubt():
     assert named(fleet.screen()) == {4: ("suspect", "matmul")}
 
 
+def test_a_node_with_no_other_does_not_fail_against_its_own_first_look():
+    def edit(node, times, burn):
+        figures = {"matmul": 900 if times == 1 else 600}
+        return with_device(figures=figures, alarms=("a blip",) * (times == 1))(burn)
+
+    fleet = SimulatedFleet(1, devices=1)
+    fleet.edit_burn = edit
+    assert fleet.screen().outcome == "suspect"
+
+
 def always(_):
     return True
 
