@@ -15,6 +15,7 @@ from seatrial.stages.screen.standards import standard_of
 
 MOST_ROUNDS, _MOST_UPLINK_ROUNDS = 12, 5
 LONGEST_SECOND_LOOK_SECONDS = 600
+NO_PARTNER = tr("It met no sound partner.")
 _STALL_SECONDS, _MOST_RESENT = 1.0, 0.005
 _GROWTH = 4
 # Traffic that shares links is less even than a pair's.
@@ -138,7 +139,8 @@ class Fabric:
         nodes = [node for name, rack in racks if name not in self.cut_off for node in rack]
         sizes = [size for power in range(1, 12) if (size := _GROWTH**power) < len(nodes)]
         for size in (sizes := [*sizes, len(nodes)] if len(nodes) > 1 else []):
-            left = [node for node in nodes if node not in self._fleet.lost()]
+            lost = self._fleet.lost()
+            left = [node for node in nodes if node not in lost]
             if (size := min(size, len(left))) > 1:
                 groups = [left[at : at + size] for at in range(0, len(left) - size + 1, size)]
                 self._try_size(groups, seconds / len(sizes))
@@ -245,7 +247,7 @@ def _of_racks(ends: Ends, trials: Sequence[Trial]) -> Trial:
 def _finding(
     blame: Blame, end: int, rounds: Rounds, names: Mapping[int, str], check: str
 ) -> Finding:
-    found = Finding(outcome=blame.outcome, check=check, message=tr("It met no sound partner."))
+    found = Finding(outcome=blame.outcome, check=check, message=NO_PARTNER)
     partners = _listed([*dict.fromkeys(names[trial.partner(end)] for trial in blame.bad)])
     tries = tr("in {} of {} tries, with {}", len(blame.bad), blame.trials, partners)
     if blame.kind == "cut":

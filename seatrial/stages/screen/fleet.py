@@ -120,7 +120,7 @@ class RealFleet:
         self, groups: Sequence[Group], jobs: Sequence[Job], label: str, at_once: int
     ) -> list[Lane]:
         assert isinstance(jobs[0], ScreenJob)
-        seconds, each = jobs[0].seconds, max(1, at_once // len(groups[0])) if groups else 1
+        seconds, each = jobs[0].seconds, max(1, at_once // len(groups[0]))
         starts, lanes = range(0, len(groups), each), []
         for turn, start in enumerate(starts):
 
@@ -128,8 +128,8 @@ class RealFleet:
                 done = turn * seconds + min(taken, 0.99 * seconds)
                 self._sink(Progress(label, done, len(starts) * seconds))
 
-            some, patience = groups[start : start + each], self._patience
-            lanes += run_apart(self._nodes, some, jobs, self._out, seconds, patience, tick)
+            some = groups[start : start + each]
+            lanes += run_apart(self._nodes, some, jobs, self._out, seconds, self._patience, tick)
         if len(groups[0]) == 1 and len(lanes) > self._nodes.count / 2:
             _check_not_shared(lanes)
         return lanes

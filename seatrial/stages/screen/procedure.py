@@ -11,7 +11,7 @@ from seatrial.core.messages import tr
 from seatrial.core.results import now
 from seatrial.core.spec import Precision
 from seatrial.stages.screen.alone import MOST_LOOKS, Burns, check_of, worst_figures
-from seatrial.stages.screen.fabric import LONGEST_SECOND_LOOK_SECONDS, Fabric
+from seatrial.stages.screen.fabric import LONGEST_SECOND_LOOK_SECONDS, NO_PARTNER, Fabric
 from seatrial.stages.screen.fleet import Fleet
 from seatrial.stages.screen.inventory import Inventory
 from seatrial.stages.screen.readings import Burn
@@ -22,7 +22,6 @@ from seatrial.stages.screen.standards import HOSTS_TOLERANCE, OF_A_LINK, TOLERAN
 
 # Shares of `screen.minutes`. A node with no other spends them all on its burn.
 _BURN, _PAIRS, _GROUPS = 0.6, 0.3, 0.1
-_NO_PARTNER = tr("It met no sound partner.")
 
 
 @dataclass(frozen=True)
@@ -68,9 +67,9 @@ class _Screening:
         before = brief.earlier.standards if brief.earlier else {}
         fabric = Fabric(fleet, names, racks, self._tolerance, self._link_floor(), before)
         self._read_counters(self._everyone)
-        if len(self._standing()) > 1:
+        if len(standing := self._standing()) > 1:
             each = seconds * _PAIRS / FIRST_ROUNDS / (2 if len({*racks.values()}) > 1 else 1)
-            fabric.try_nodes(self._standing(), each)
+            fabric.try_nodes(standing, each)
             self._read_counters(self._everyone)
             fabric.try_uplinks(self._standing(fabric), each)
             fabric.try_groups(self._standing(fabric), seconds * _GROUPS)
@@ -166,7 +165,7 @@ class _Screening:
                     Finding(outcome="fail", check="devices", message=tr("It has no device."))
                 )
             elif fabric and not fabric.pairs and self._brief.earlier and not own:
-                own.append(Finding(outcome="suspect", check="link", message=_NO_PARTNER))
+                own.append(Finding(outcome="suspect", check="link", message=NO_PARTNER))
             found[node] = own
         failed = {node for node, own in found.items() if gravest(own) == "fail"}
         for node, finding in fabric.of_nodes(failed).items() if fabric else ():
