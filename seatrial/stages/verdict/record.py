@@ -19,7 +19,7 @@ Answer = Literal["pass", "fail", "inconclusive"]
 Outcome = Answer | Literal["not judged"]
 Group = Literal["numerics", "speed", "collectives", "stability", "scores"]
 
-_EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
 class Row(Record):
@@ -125,7 +125,7 @@ class Verdict(WithMessages):
 
     @property
     def exit_status(self) -> int:
-        return _EXIT_STATUS[self.verdict]
+        return EXIT_STATUS[self.verdict]
 
     @property
     def headline(self) -> str:

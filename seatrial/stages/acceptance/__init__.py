@@ -1,0 +1,1 @@
+"""Acceptance: a contract, the pack of its evidence, and the judgement of each clause."""
