@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -44,7 +45,7 @@ LEFT_OUT = "…"
 _PREDICTIONS, _TIMELINE = "eval/predictions", "train/timeline"
 _NAMED_FILES = (*NEEDED_FILES, _TIMELINE, "plan/layouts", "drill/faults")
 _WHOLE_STAGES = ("screen", "doctor", "speedup")
-_SUFFIXES = (".json", ".csv", ".yaml", ".txt", "")
+_SUFFIXES = (".json", ".csv", ".yaml", ".txt")
 _READ_BY_PATH = {"train/recipe": RECIPE_FILE, _TIMELINE: "train/timeline.json"}
 # With the marks, the share of each letter would give away much of the key.
 _TELLING_METRICS = "eval/chosen/"
@@ -59,7 +60,7 @@ _KEPT_SETTINGS = re.compile(
     r"|preset(_name)?|launcher(\.(name|hosts|exclude|partition|gres))?|data\.(source|mask|filters)"
     r"|eval\.(name|split|subjects|subject_names|protocol|precision)|scaling\.(design|form)"
     r"|pilot\.rank_by|compare\.(judge|rank_by)|report\.language|schedule\.(timezone|notify)"
-    r"|schedule\.\w+\.cron|log\.(format|operation)"
+    r"|schedule\.\w+\.cron|log\.(format|operation)|bundle\.forms"
 )
 # The verdict's rules search for most of these.
 _OF_THE_MACHINE = re.compile(
@@ -120,6 +121,7 @@ class _Censor:
         return from_json([text.id, *(as_json(self._masked(x)) for x in text.args)]) or LEFT_OUT
 
 
+@cache
 def _is_ours(msgid: str) -> bool:
     """The catalogue lists all our own words. It translates some punctuation too."""
     has_words = re.search("[A-Za-z]{2}", _SLOT.sub("", msgid))
@@ -150,7 +152,7 @@ def _copy_run(run: Path, to: Path) -> None:
         "metrics": {name: result.metrics[name] for name in figures},
         "basis": {name: result.basis[name] for name in figures if name in result.basis},
         "files": files,
-        "notices": [censor(notice) for notice in result.notices],
+        "notices": [one for one in map(censor, result.notices) if one != LEFT_OUT],
     }
     result.model_copy(update=changes).write(to)
 

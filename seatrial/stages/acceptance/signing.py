@@ -46,8 +46,8 @@ def check_key(key: Path) -> None:
     _signature(b"", key, may_ask=False)
 
 
-def sign(folder: Path, key: Path, may_ask: bool = False) -> None:
-    """Adds a signature. With `may_ask`, a passphrase is asked for if there is a terminal."""
+def sign(folder: Path, key: Path, may_ask: bool = False) -> str:
+    """Gives the key's fingerprint. With `may_ask`, a terminal is asked for its passphrase."""
     try:
         signature = _signature((folder / CHECKSUM_FILE).read_bytes(), key, may_ask)
         with tempfile.NamedTemporaryFile() as trial:
@@ -68,6 +68,7 @@ def sign(folder: Path, key: Path, may_ask: bool = False) -> None:
             folder,
             key,
         ) from None
+    return fingerprint
 
 
 def name_for(fingerprint: str) -> str:
@@ -143,7 +144,7 @@ def _signature(text: bytes, key: Path, may_ask: bool) -> bytes:
             "a terminal.",
             key,
         )
-    if "bad permissions" in done.stderr and not _is_public(key):
+    if "are too open" in done.stderr and not _is_public(key):
         raise BadInput("Others can read the key {}, so ssh-keygen refuses it. Use chmod 600.", key)
     raise BadInput(
         "ssh-keygen cannot sign with {} ({}). Give a private key, or a public one that ssh-agent "
