@@ -9,6 +9,7 @@ import yaml
 
 from rig.data import prose
 from rig.packs import files_in
+from rig.simulated_fleet import SimulatedFleet
 from rig.trainer_logs import header, imported, lines
 from rig.trials import SMALL, trained
 from seatrial.compose import compose
@@ -26,6 +27,9 @@ from seatrial.core.readings import Readings
 from seatrial.core.results import Result
 from seatrial.stages.acceptance.evidence import copy_evidence
 from seatrial.stages.evaluate import evaluate, load_exam
+from seatrial.stages.screen.findings import findings_of
+from seatrial.stages.screen.record import Screen
+from seatrial.stages.screen.spec import ScreenSpec
 from seatrial.stages.train.history import RunHistory
 from seatrial.stages.verdict import reliability
 from seatrial.stages.verdict.evidence import busy
@@ -112,6 +116,20 @@ def test_copies_give_the_verdict_of_their_runs(tmp_path):
     before, after = (judge(*map(runs_in, pair), CompareSpec()) for pair in (runs, copies))
     assert after.checks == before.checks
     assert Readings.model_validate_json((copies[0] / "doctor/readings.json").read_bytes())
+
+
+def test_a_screen_is_copied_whole(run, tmp_path):
+    fleet = SimulatedFleet(8)
+    fleet.slow = {(1, "matmul", 0): 0.8}
+    unjudged = [tr("{} cannot be read: {}.", "n0002", "its counters")]
+    screen = fleet.screen().model_copy(update={"unjudged": unjudged})
+    found = findings_of(screen, ScreenSpec(), run / "screen")
+    files = {name: str(file.relative_to(run)) for name, file in found.files.items()}
+    changed(run, files=files, notices=unjudged)
+    copy = copied(run, tmp_path)
+    assert files_in(copy / "screen") == files_in(run / "screen")
+    assert [node.host for node in Screen.of_run(copy).having("fail")] == ["n0001"]
+    assert [*map(chinese, Result.read(copy).notices)] == [*map(chinese, unjudged)]
 
 
 def test_marks_are_the_same_whatever_the_key(run, tmp_path):
