@@ -56,7 +56,7 @@ def print_acceptance(acceptance: Acceptance, folder: Path) -> None:
     _print_clauses(console, rows)
     notes = [
         tr("Clause {}. {}", row.clause.number, tr(" ").join(row.notes))
-        for outcome in ("fail", "inconclusive")
+        for outcome in ("fail", "inconclusive", "pass")
         for row in rows
         if row.clause.outcome == outcome and row.notes
     ]

@@ -49,9 +49,9 @@ def certificate_html(acceptance: Acceptance, digest: str, language: Language) ->
 
 
 def _builds(hosts: Sequence[Host]) -> list[list[Host]]:
-    """Hosts with equal devices and versions, the commonest first."""
+    """Hosts with equal devices and versions, the commonest first. Faulty ones lead a group."""
     groups: dict[object, list[Host]] = {}
-    for host in hosts:
+    for host in sorted(hosts, key=lambda host: host.screened not in ("fail", "suspect")):
         key = (host.device, host.devices, *sorted(host.versions.items()))
         groups.setdefault(key, []).append(host)
     return sorted(groups.values(), key=len, reverse=True)
@@ -61,11 +61,11 @@ def _moment(stamp: str) -> str:
     """In UTC if its zone is known, and never in the zone of the machine that renders it."""
     try:
         moment = datetime.fromisoformat(stamp.replace("Z", "+00:00"))
-    except ValueError:
+        if moment.tzinfo is None:
+            return stamp[:16].replace("T", " ")
+        return f"{moment.astimezone(timezone.utc):%Y-%m-%d %H:%M} UTC"
+    except (ValueError, OverflowError):
         return stamp
-    if moment.tzinfo is None:
-        return stamp[:16].replace("T", " ")
-    return f"{moment.astimezone(timezone.utc):%Y-%m-%d %H:%M} UTC"
 
 
 def _curve(values: Sequence[float], from_zero: bool = False) -> Curve | None:

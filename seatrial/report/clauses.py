@@ -46,7 +46,7 @@ def row_of(clause: Judged) -> ClauseRow:
         interval=tr("{} to {}", low, high) if low and high else BLANK,
         margin=_margin(clause.margin),
         unit="" if clause.unit == "%" else tr(clause.unit),
-        basis=tr(clause.basis) if clause.basis and clause.basis != "measured" else "",
+        basis=_basis(clause),
         notes=notes,
     )
 
@@ -74,7 +74,7 @@ def answer_sentence(acceptance: Acceptance) -> str:
         )
     else:
         parts.append(tr("Clauses met: {} of {}.", len(passed), total))
-    if indirect := [one for one in passed if one.basis not in (None, "measured")]:
+    if indirect := [one for one in passed if _basis(one)]:
         parts.append(
             ngettext(
                 "Clause {} rests on a figure that seatrial did not measure on these devices.",
@@ -102,10 +102,17 @@ def departures(acceptance: Acceptance) -> list[str]:
     return found
 
 
+def _basis(clause: Judged) -> str:
+    if clause.basis == "measured" or (clause.basis is None and clause.value is None):
+        return ""
+    return tr(clause.basis or "unknown origin")
+
+
 def _list(clauses: Sequence[Judged]) -> str:
     *others, last = numbers = [str(one.number) for one in clauses]
-    if len(numbers) > _MOST_NAMED:
-        return tr(", ").join(numbers[:_MOST_NAMED]) + tr(" and {} more", len(numbers) - _MOST_NAMED)
+    if len(numbers) > _MOST_NAMED + 1:
+        named = tr(", ").join(numbers[:_MOST_NAMED])
+        return tr("{} and {} further ones", named, len(numbers) - _MOST_NAMED)
     return tr(", ").join(others) + tr(" and ") + last if others else last
 
 
@@ -158,7 +165,7 @@ def _rounded(value: Decimal, digits: int) -> Decimal:
 
 
 def _written(value: Decimal) -> str:
-    return f"{value:,f}" if -6 <= value.adjusted() < 15 else f"{value:e}"
+    return f"{value:,f}" if -6 <= value.adjusted() < 15 else f"{value.normalize():e}"
 
 
 def _not_finite(value: float | None) -> str:
