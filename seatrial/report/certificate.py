@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
+from seatrial.core.messages import ngettext
 from seatrial.core.results import Language
 from seatrial.report.answers import TONES
 from seatrial.report.clauses import answer_sentence, departures, row_of
@@ -48,13 +49,14 @@ def certificate_html(acceptance: Acceptance, digest: str, language: Language) ->
     return str(page)
 
 
-def _builds(hosts: Sequence[Host]) -> list[list[Host]]:
+def _builds(hosts: Sequence[Host]) -> list[tuple[str, list[Host]]]:
     """Hosts with equal devices and versions, the commonest first. Faulty ones lead a group."""
     groups: dict[object, list[Host]] = {}
     for host in sorted(hosts, key=lambda host: host.screened not in ("fail", "suspect")):
         key = (host.device, host.devices, *sorted(host.versions.items()))
         groups.setdefault(key, []).append(host)
-    return sorted(groups.values(), key=len, reverse=True)
+    ordered = sorted(groups.values(), key=len, reverse=True)
+    return [(ngettext("{:,} host", "{:,} hosts", len(group)), group) for group in ordered]
 
 
 def _moment(stamp: str) -> str:
