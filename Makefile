@@ -8,10 +8,13 @@ PEERS := $(VENV)/peers
 RELEASE := $(PEERS)/ef4046f
 BENCHMARKS := $(addprefix bench-,demo training experts gpu eval data parity memory checks continued screen faults launcher slow-files verdicts import plans scaling forecast)
 
-.PHONY: run test suite lint quick messages docs install bench $(BENCHMARKS)
+.PHONY: accept run test suite lint quick messages docs install bench $(BENCHMARKS)
 
 run: install  ## the demo trial; add overrides with ARGS="train.lr=3e-3"
 	$(BIN)/seatrial run $(ARGS)
+
+accept: install  ## judges this machine by an example contract
+	$(BIN)/seatrial accept contracts/this-machine.yaml $(ARGS)
 
 test: lint suite  ## everything that CI runs
 

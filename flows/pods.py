@@ -30,13 +30,13 @@ def lead(request: Request, command: Callable[[], int]) -> int:
     return external.lead(spec.cluster, spec.home, spec.faults.start_seconds, command)
 
 
-def submit(requests: Sequence[Request], words: Sequence[str]) -> int:
-    """`words` are the command's overrides and flags."""
+def submit(requests: Sequence[Request], words: Sequence[str], name: str | None = None) -> int:
+    """`words` are the command's overrides and flags. `name` is its name, if not the requests'."""
     first = requests[0]
     spec, out = first.spec, first.out.parent if "-m" in words else first.out
     kept = (word for word in words if word.lstrip("+").partition("=")[0] not in _OURS)
     places = (f"{key}={quoted(str(path))}" for key, path in (("home", spec.home), ("out", out)))
-    command = [first.command, *kept, "launcher=external", *places]
+    command = [name or first.command, *kept, "launcher=external", *places]
     job = kubernetes.Job(spec.cluster, command, spec.home, first.out, spec.faults.max_restarts)
     try:
         return job.run(say, first.resume_command)

@@ -53,7 +53,7 @@ def _run_and_judge(requests: Sequence[Request]) -> int:
     with ExitStack() as stack:
         session = _Session(stack, len(requests))
         statuses = session.run(leaders)
-        statuses += session.run([_checked(with_leaders_recipe(request)) for request in followers])
+        statuses += session.run([checked(with_leaders_recipe(request)) for request in followers])
     ended = [request for request in requests if (request.out / RESULT_FILE).exists()]
     if len(ended) > 1:
         try:
@@ -69,8 +69,8 @@ def _run_and_judge(requests: Sequence[Request]) -> int:
 
 def check_requests(requests: Sequence[Request]) -> list[tuple[Request, Result | None]]:
     """Checks every request. Returns those that do not wait for another job's recipe."""
-    checked = [_checked(request, may_have_ended=not request.follows) for request in requests]
-    return [pair for pair in checked if not pair[0].follows]
+    pairs = [checked(request, may_have_ended=not request.follows) for request in requests]
+    return [pair for pair in pairs if not pair[0].follows]
 
 
 def run_one(request: Request) -> int:
@@ -79,7 +79,15 @@ def run_one(request: Request) -> int:
         if not users_prefect_url():  # the parent's server, if it has one
             stack.enter_context(without_prefect())
         _keep_warm(request, stack, with_agent=True)
-        return _run(request)
+        return run_trial(request)
+
+
+@contextmanager
+def services_for(request: Request) -> Iterator[None]:
+    """What `run_trial` needs, for a flow that runs several trials of its own."""
+    with _launchers_heard(), ExitStack() as stack:
+        _start_services(request, stack, with_agent=True)
+        yield
 
 
 class _Saying(logging.Handler):
@@ -109,8 +117,8 @@ class _Session:
         self.ran: set[Path] = set()
         self.refused: set[Path] = set()
 
-    def run(self, checked: Sequence[tuple[Request, Result | None]]) -> list[int]:
-        pending = [request for request, result in checked if result is None]
+    def run(self, pairs: Sequence[tuple[Request, Result | None]]) -> list[int]:
+        pending = [request for request, result in pairs if result is None]
         self.ran |= {request.out for request in pending}
         is_parallel = len(pending) > 1 and pending[0].spec.multirun.parallel > 1
         if pending and not self._is_served:
@@ -118,7 +126,7 @@ class _Session:
             self._is_served = True
         done = run_in_children(pending) if is_parallel else {}
         statuses = []
-        for request, result in checked:
+        for request, result in pairs:
             self._begun += 1
             if request.varied:
                 say("Job {} of {}: {}", self._begun, self._jobs, " ".join(request.varied))
@@ -127,7 +135,7 @@ class _Session:
                 _draw_missing_page(request, result)
                 statuses.append(int(result.status != "ok"))
             else:
-                statuses.append(done[request.out] if is_parallel else _run(request))
+                statuses.append(done[request.out] if is_parallel else run_trial(request))
             if statuses[-1] == BadInput.exit_status:
                 self.refused.add(request.out)
             elif (request.out / RESULT_FILE).exists():
@@ -136,7 +144,7 @@ class _Session:
         return statuses
 
 
-def _checked(request: Request, may_have_ended: bool = True) -> tuple[Request, Result | None]:
+def checked(request: Request, may_have_ended: bool = True) -> tuple[Request, Result | None]:
     """The request with its recipe, and its result if it has ended before."""
     spec = request.spec
     with warnings.catch_warnings():
@@ -196,7 +204,7 @@ def _keep_warm(request: Request, stack: ExitStack, with_agent: bool) -> None:
     stack.enter_context(kept_warm(*[spec.cluster] * (with_agent and request.stages != ("data",))))
 
 
-def _run(request: Request) -> int:
+def run_trial(request: Request) -> int:
     from seatrial.flows.trial import trial
 
     with open_run_folder(request) as trial_id, logging_to(request.out / LOG_FILE):

@@ -19,7 +19,7 @@ from seatrial.core.spec import users_path
 from seatrial.core.writing import sha256_of
 from seatrial.report.acceptance import print_acceptance
 from seatrial.report.certificate import certificate_html
-from seatrial.report.summary import _print_wrapped, plain_console
+from seatrial.report.summary import plain_console, print_wrapped
 from seatrial.stages.acceptance import signing
 from seatrial.stages.acceptance.evidence import is_inside
 from seatrial.stages.acceptance.pack import (
@@ -340,4 +340,4 @@ def _notes(found: _Verification, was_to_sign: bool) -> Iterator[str]:
 
 def _line(text: str, lead: str = "", style: str = "") -> None:
     plain = "".join(one if one.isprintable() else " " for one in localized(text))
-    _print_wrapped(plain_console(), plain, lead, " " * len(lead), style=style)
+    print_wrapped(plain_console(), plain, lead, " " * len(lead), style=style)

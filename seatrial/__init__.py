@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "BadInput",
+    "Pack",
     "Run",
     "RunFailed",
+    "accept",
     "compare",
     "import_logs",
     "load",
@@ -16,7 +18,19 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from seatrial.api import BadInput, Run, RunFailed, compare, import_logs, load, plan, redraw, run
+    from seatrial.api import (
+        BadInput,
+        Pack,
+        Run,
+        RunFailed,
+        accept,
+        compare,
+        import_logs,
+        load,
+        plan,
+        redraw,
+        run,
+    )
 else:
     # Late, since every worker and every `--help` imports this file too.
     def __getattr__(name: str) -> object:

@@ -20,6 +20,7 @@ from seatrial.core.lifeline import stop_tethered, tethered
 from seatrial.core.messages import LANGUAGE_VARIABLE, tr
 from seatrial.core.results import Result
 from seatrial.core.spec import users_path
+from seatrial.stages.acceptance.record import Acceptance
 from seatrial.stages.verdict.record import Verdict
 
 _ERROR_MARK = "seatrial: "
@@ -34,6 +35,11 @@ class Run(NamedTuple):
     def verdict(self) -> Verdict | None:
         """If the run was judged, under `compare.baseline`."""
         return Verdict.of_run(self.folder)
+
+
+class Pack(NamedTuple):
+    folder: Path
+    acceptance: Acceptance
 
 
 Log = str | os.PathLike[str]
@@ -61,6 +67,13 @@ def compare(baseline: Folder, candidate: Folder, *overrides: str) -> Verdict:
     """Each side may also be a log or an MLflow id. A verdict that fails is returned, not raised."""
     sides = (_side(baseline), _side(candidate))
     return Verdict.model_validate_json(_call("compare", *sides, *_checked(overrides), "--json"))
+
+
+def accept(contract: Log | None = None, *overrides: str) -> Pack:
+    """Runs what the contract needs. A verdict that fails is returned, not raised."""
+    files = [str(_path(contract))] if contract else []
+    folder = Path(json.loads(_call("accept", *files, *_checked(overrides), "--json"))["out"])
+    return Pack(folder, Acceptance.read(folder))
 
 
 def import_logs(files: Log | Iterable[Log], *overrides: str) -> Run:

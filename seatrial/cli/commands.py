@@ -69,6 +69,8 @@ def _terminate(number: int, _: object) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     """Returns the exit status."""
     handlers = dict.fromkeys(TRIAL_COMMANDS, _trial) | {
+        "accept": _accept,
+        "verify": _verify,
         "report": _report,
         "compare": _compare,
         "rank": _rank,
@@ -143,6 +145,22 @@ def _carry_out(command: str, requests: Sequence["Request"]) -> int:
     from seatrial.flows.session import run_requests
 
     return run_requests(requests)
+
+
+def _accept(arguments: argparse.Namespace) -> int:
+    from seatrial.flows.accepting import accept_anywhere
+
+    names, overrides = _runs_and_overrides(arguments.words)
+    if names[1:]:
+        raise BadInput("Give one contract, then any KEY=VALUE. {} is neither.", names[1])
+    return accept_anywhere(next(iter(names), None), overrides, arguments.dry_run, arguments.json)
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    from seatrial.flows.verifying import verify
+
+    given = (arguments.signer, arguments.contract, arguments.sign, arguments.json)
+    return verify(arguments.pack, *given)
 
 
 def _compare(arguments: argparse.Namespace) -> int:
@@ -240,9 +258,12 @@ def _report(arguments: argparse.Namespace) -> int:
     from seatrial.report.page import write_page
     from seatrial.report.summary import print_summary
     from seatrial.report.verdict import print_verdict, write_verdict_page
+    from seatrial.stages.acceptance.record import AGENDA_FILE
     from seatrial.stages.verdict.record import VERDICT_FILE, Verdict
 
     folder, language = users_path(arguments.folder), compose(arguments.overrides).report.language
+    if (folder / AGENDA_FILE).exists():
+        raise BadInput("{} is a pack, which a new page would alter. Use `seatrial verify`.", folder)
     if (folder / VERDICT_FILE).exists():
         write_verdict_page(verdict := Verdict.read(folder), folder, language)
         print_verdict(verdict, folder)

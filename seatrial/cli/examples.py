@@ -12,6 +12,21 @@ _MODEL = {"model": "a shipped shape, such as llama3_1_8b, or a config.json"}
 _OF_A_LOG = {"log.devices": "the number of devices, where a log lacks it"}
 
 EXAMPLES: dict[str, tuple[list[str], dict[str, str]]] = {
+    "accept": (
+        [
+            "accept contracts/this-machine.yaml",
+            "accept contracts/h100-512.yaml --dry-run",
+            "accept CONTRACT --config-dir site --config-name hall2 accept.sign=KEY",
+        ],
+        {
+            **_WHERE,
+            "launcher.exclude": "hosts to leave out, or a screen's exclude.txt",
+            "accept.sign": "an ssh key that signs the pack",
+            "accept.archive": "also write the pack as one zip file",
+            "out": "the pack's folder; the same command carries on in it",
+        },
+    ),
+    "verify": (["verify PACK", "verify PACK.zip --signer vendor.pub --contract CONTRACT"], {}),
     "run": (
         ["run", "run preset=small data.path=CORPUS eval.path=CEVAL"],
         {

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from seatrial.cli.examples import epilog_of
 
 SHELLS = ("bash", "zsh", "fish")
+_SWITCHES = ("-m", "--multirun", "--json", "--follow", "--dry-run")
 TRIAL_COMMANDS = {
     "run": "the whole trial: doctor, data, scaling, pilot, plan, train, eval and the report",
     "screen": "burn nodes and links in, and name the bad ones",
@@ -22,6 +23,8 @@ TRIAL_COMMANDS = {
 }
 _EXAMPLES = """\
 examples:
+  seatrial accept contracts/this-machine.yaml     judge a cluster by its contract
+  seatrial verify PACK                            check the pack that a vendor sent
   seatrial run                                    the demo, a few minutes on two cores
   seatrial run preset=small data.path=CORPUS eval.path=CEVAL
   seatrial run -m train.lr=1e-3,3e-3              two runs, side by side in MLflow
@@ -47,9 +50,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         argparse.ArgumentParser("seatrial", add_help=False, allow_abbrev=False)
     ).parse_known_args(argv)
     # argparse cannot take positionals on both sides of an option, so these are moved to the end.
-    arguments = parser.parse_args(
-        sorted(argv, key=lambda word: word in ("-m", "--multirun", "--json", "--follow"))
-    )
+    arguments = parser.parse_args(sorted(argv, key=lambda word: word in _SWITCHES))
     vars(arguments).update(vars(hydras), wrapped=wrapped)
     if arguments.version:
         arguments.command = "version"
@@ -78,6 +79,25 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
+    accept = _with_hydras(add("accept", "run what a contract needs, and give a certificate"))
+    accept.usage = "seatrial accept [CONTRACT] [KEY=VALUE ...] [--dry-run] [--json]"
+    accept.add_argument(
+        "words", nargs="*", metavar="CONTRACT", help="its YAML file, then any KEY=VALUE"
+    )
+    accept.add_argument("--dry-run", action="store_true", help="only check it, and list the runs")
+    accept.add_argument("--json", action="store_true", help="print the verdict as a JSON line")
+    verify = add("verify", "check that a pack is unaltered, and judge it again")
+    verify.add_argument("pack", metavar="PACK", help="its folder or zip file")
+    verify.add_argument(
+        "--signer",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="a public key that must have signed",
+    )
+    verify.add_argument("--contract", metavar="FILE", help="the contract that it must be of")
+    verify.add_argument("--sign", metavar="KEY", help="add your signature, if it is intact")
+    verify.add_argument("--json", action="store_true", help="print the outcome as a JSON line")
     for name, summary in TRIAL_COMMANDS.items():
         trial = _with_overrides(add(name, summary))
         trial.add_argument(

@@ -44,7 +44,7 @@ _TEXT_KEYS = {
     *("home", "out", "experiment", "ui.host", "launcher.python"),
     *("data.path", "data.text_key", "data.encoding", "data.tokenizer"),
     *("data.sensitive_words", "data.classifier", "data.scheduler"),
-    *("recipe", "compare.baseline", "compare.rank_by", "device", "device.name"),
+    *("recipe", "compare.baseline", "compare.rank_by", "device", "device.name", "accept.sign"),
     *("schedule.timezone", "schedule.nightly.cron", "schedule.weekly.cron"),
     *("scaling.table", "scaling.predict", "scaling.exclude", "train.mix"),
     *(

@@ -4,6 +4,7 @@ Both forms use these, so that they give one verdict.
 """
 
 import math
+from collections.abc import Sequence
 from itertools import count
 
 _PRECISION = 1e-15
@@ -31,6 +32,13 @@ def binomial_at_least(successes: int, trials: int, chance: float) -> float:
     if not 0 < successes <= trials:
         return float(successes <= 0)
     return _incomplete_beta(chance, successes, trials - successes + 1)
+
+
+def median_interval(samples: Sequence[float]) -> list[float]:
+    """The two samples between which the median lies, at 95% or more. Fewer than six give none."""
+    n, ordered = len(samples), sorted(samples)
+    cuts = [k for k in range(n // 2) if binomial_at_least(n - k, n, 0.5) <= 0.025]
+    return [ordered[cuts[-1]], ordered[-1 - cuts[-1]]] if cuts else []
 
 
 def poisson_at_least(events: int, mean: float) -> float:

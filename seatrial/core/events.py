@@ -234,6 +234,8 @@ class Finished(_Event):
     event: Literal["finished"] = "finished"
     status: Literal["ok", "diverged", "interrupted"]
     memory_gib: float = 0.0
+    is_by_the_clock: bool = False
+    """It was a run of stated hours."""
 
 
 class Failed(_Event, WithMessages):

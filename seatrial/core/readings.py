@@ -73,6 +73,9 @@ class CollectiveTiming(Record):
     seconds: float
     bus_gb_per_s: float
     """What each rank's link carried, as nccl-tests counts it."""
+    low_gb_per_s: float | None = None
+    high_gb_per_s: float | None = None
+    """Its 95% interval, if there were enough calls for one."""
 
 
 class LinkTiming(Record):

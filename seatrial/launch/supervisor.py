@@ -45,13 +45,15 @@ def supervise(
     folder: Path,
     listen: Listener,
     prepare: Callable[[Listener], bool] = lambda _: False,
+    steady_seconds: Callable[[], float] = lambda: 0.0,
 ) -> None:
     """Returns when the ranks have ended in order.
 
     `prepare` runs at the start of each attempt, and says whether it wrote files for the ranks.
+    `steady_seconds` gives those that the run has had so far.
     """
     with scrubbed(folder, 1), ExitStack() as stack:
-        _Supervisor(job, cluster, folder.absolute(), listen, stack).run(prepare)
+        _Supervisor(job, cluster, folder.absolute(), listen, stack).run(prepare, steady_seconds)
 
 
 class _Supervisor:
@@ -67,17 +69,19 @@ class _Supervisor:
         self._save_time = SaveTime(job, cluster)
         self._nodes = self._start_nodes()
 
-    def run(self, prepare: Callable[[Listener], bool]) -> None:
+    def run(self, prepare: Callable[[Listener], bool], steady: Callable[[], float]) -> None:
         self._nodes.show_files()
-        self._run_attempts(prepare)
+        self._run_attempts(prepare, steady)
         self._nodes.see_files(self._folder)
 
-    def _run_attempts(self, prepare: Callable[[Listener], bool]) -> None:
+    def _run_attempts(
+        self, prepare: Callable[[Listener], bool], steady: Callable[[], float]
+    ) -> None:
         queued_seconds = 0.0
         while True:
             attempt = Attempt(self._folder, self._hear, bool(self._failures), queued_seconds)
             with closing(attempt):
-                work = self._work_for(attempt)
+                work = self._work_for(attempt, steady)
                 if prepare(attempt.note):
                     self._nodes.show_files()
                 failure = attempt.run(
@@ -118,7 +122,7 @@ class _Supervisor:
         nodes = nodes_of(self._cluster, self._devices.nodes, self._folder, self._spec.start_seconds)
         return self._stack.enter_context(nodes)
 
-    def _work_for(self, attempt: "Attempt") -> JobFile:
+    def _work_for(self, attempt: "Attempt", steady: Callable[[], float]) -> JobFile:
         hosts = self._nodes.hosts(self._spec.start_seconds)
         assigned = self._devices.assign(hosts)
         if not self._failures or assigned is None:
@@ -133,6 +137,8 @@ class _Supervisor:
         self._ranks, self._was_stopped = job.ranks, False
         if self._ranks_of_peak == job.ranks:
             job = job.model_copy(update={"measure_peak": False})
+        if job.steady_seconds:
+            job = job.model_copy(update={"steady_seconds": job.steady_seconds - steady()})
         return attempt.job_file([job], self._cluster, places, hosts)
 
     def _why_give_up(self, failure: Interrupted) -> str | None:

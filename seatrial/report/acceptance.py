@@ -10,7 +10,7 @@ from rich.text import Text
 
 from seatrial.core.messages import localized, ngettext, tr
 from seatrial.report.clauses import BLANK, ClauseRow, answer_sentence, departures, row_of
-from seatrial.report.summary import REPORT_FILE, _print_wrapped, plain_console
+from seatrial.report.summary import REPORT_FILE, plain_console, print_wrapped
 from seatrial.report.terminal import duration
 from seatrial.stages.acceptance.record import Acceptance, Agenda
 
@@ -22,9 +22,9 @@ def print_agenda(agenda: Agenda, cluster: str) -> None:
     console = plain_console()
     devices = ngettext("{:,} device", "{:,} devices", agenda.devices)
     console.print()
-    _print_wrapped(console, _plain(tr("The runs for {} ({})", cluster, devices)), style="bold")
+    print_wrapped(console, _plain(tr("The runs for {} ({})", cluster, devices)), style="bold")
     if not agenda.jobs:
-        _print_wrapped(console, localized("No run is needed."))
+        print_wrapped(console, localized("No run is needed."))
         return
     table = Table(box=None, pad_edge=False)
     table.add_column(localized("run"), overflow="fold")
@@ -41,16 +41,16 @@ def print_agenda(agenda: Agenda, cluster: str) -> None:
     if len(known) < len(agenda.jobs):
         total = tr("at least {}", total)
     words = tr("In all: {} (modelled, without start-up and queues)", total)
-    _print_wrapped(console, localized(words if known else "The duration is not known."))
+    print_wrapped(console, localized(words if known else "The duration is not known."))
 
 
 def print_acceptance(acceptance: Acceptance, folder: Path) -> None:
     console = plain_console()
     answer = tr("{}: {}", tr(acceptance.verdict.upper()), answer_sentence(acceptance))
     console.print()
-    _print_wrapped(console, _plain(answer), style=f"bold {_COLOURS[acceptance.verdict]}")
+    print_wrapped(console, _plain(answer), style=f"bold {_COLOURS[acceptance.verdict]}")
     devices = f"{acceptance.devices:,} x " + (acceptance.device or tr("an unknown device"))
-    _print_wrapped(console, _plain(tr("{}: {}", acceptance.cluster, devices)))
+    print_wrapped(console, _plain(tr("{}: {}", acceptance.cluster, devices)))
     console.print()
     rows = [row_of(clause) for clause in acceptance.clauses]
     _print_clauses(console, rows)
@@ -92,7 +92,7 @@ def _print_clauses(console: Console, rows: Sequence[ClauseRow]) -> None:
         )
         label = tr(row.clause.label)
         words = tr("{} ({})", label, row.terms) if row.terms else label
-        _print_wrapped(console, _plain(words), lead, indent)
+        print_wrapped(console, _plain(words), lead, indent)
         console.print(aligned(line))
 
 
@@ -110,7 +110,7 @@ def _print_list(console: Console, heading: str, texts: Sequence[str]) -> None:
         if heading:
             console.print(localized(heading), style="bold")
     for text in texts:
-        _print_wrapped(console, _plain(text), "- ", "  ")
+        print_wrapped(console, _plain(text), "- ", "  ")
 
 
 def _plain(text: str) -> str:

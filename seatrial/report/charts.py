@@ -176,9 +176,12 @@ def _speedup_chart(runs: Columns) -> Chart:
     chart = Chart("Speed-up", tr("Strong scaling keeps the global batch; weak keeps each rank's."))
     ranks = runs["ranks"]
     with axes_of(chart, "ranks", "tokens a second") as axes:
-        axes.plot(ranks, ranks / ranks[0] * runs["weak_tokens_per_s"][0], ":", c=INK, label="ideal")
-        axes.plot(ranks, runs["weak_tokens_per_s"], "s-", c=_WEAK, label="weak")
-        axes.plot(ranks, runs["strong_tokens_per_s"], "o-", c=_STRONG, label="strong")
+        first = runs.get("weak_tokens_per_s", runs.get("strong_tokens_per_s", ranks))[0]
+        axes.plot(ranks, ranks / ranks[0] * first, ":", c=INK, label="ideal")
+        if "weak_tokens_per_s" in runs:
+            axes.plot(ranks, runs["weak_tokens_per_s"], "s-", c=_WEAK, label="weak")
+        if "strong_tokens_per_s" in runs:
+            axes.plot(ranks, runs["strong_tokens_per_s"], "o-", c=_STRONG, label="strong")
         axes.set_xticks(ranks)
         axes.set_ylim(bottom=0)
         axes.legend()

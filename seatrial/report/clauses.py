@@ -123,7 +123,8 @@ def _terms(clause: Judged) -> str:
     if clause.devices:
         parts.append(ngettext("{:,} device", "{:,} devices", clause.devices))
     if clause.hours:
-        parts.append(tr("{:g} h", clause.hours))
+        is_short = clause.hours < 1
+        parts.append(tr("{:g} min", clause.hours * 60) if is_short else tr("{:g} h", clause.hours))
     if clause.share is not None:
         share = _written(Decimal(repr(clause.share)).scaleb(2).normalize())
         parts.append(tr("limit: {}% of {}", share, clause.reference))

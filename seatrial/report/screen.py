@@ -54,11 +54,6 @@ def screen_headline(screen: Screen) -> str:
     return tr(" ").join(filter(None, [counts, named, *(one.message for one in screen.fabric[:1])]))
 
 
-def where_of(finding: Finding) -> str:
-    device = tr("device {}", finding.device) if finding.device.isdecimal() else finding.device
-    return tr(", ").join(filter(None, (device, finding.serial, finding.port)))
-
-
 def gravest_first(screen: Screen) -> list[tuple[str, Finding]]:
     named = [(tr("fabric"), one) for one in screen.fabric]
     named += [(node.host, one) for node in screen.nodes for one in node.findings]
@@ -72,7 +67,7 @@ def screen_lines(screen: Screen, exclude: Path) -> Iterator[str]:
     named = gravest_first(screen)
     shown = named if len(named) <= _MOST_LINES else [one for one in named if id(one[1]) in firsts]
     for number, (host, one) in enumerate(shown[:_MOST_LINES]):
-        place = tr("{} ({})", host, where) if (where := where_of(one)) else host
+        place = tr("{} ({})", host, one.part) if one.part else host
         yield "\n" * (not number) + tr("{} {}: {}", tr(one.outcome.upper()), place, one.message)
     if more := len(named) - len(shown[:_MOST_LINES]):
         yield tr("{} more findings are in {}.", more, exclude.with_name("findings.csv"))

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from seatrial.core.messages import tr
-from seatrial.report.screen import gravest_first, where_of
+from seatrial.report.screen import gravest_first
 from seatrial.stages.screen.record import Node, Pair, Screen
 from seatrial.stages.screen.standards import QUANTITIES
 
@@ -50,7 +50,7 @@ def pictures_of(screen: Screen) -> dict[str, Any]:
     named = gravest_first(screen)
     return {
         "racks": racks,
-        "findings": [(host, where_of(one), one) for host, one in named[:_MOST_FINDINGS]],
+        "findings": [(host, one.part, one) for host, one in named[:_MOST_FINDINGS]],
         "more": len(named[_MOST_FINDINGS:]),
         "changed": [node for node in screen.nodes if node.was not in (None, node.outcome)],
         "blocks": [node.host for node in ordered[::each]],

@@ -48,13 +48,13 @@ _RANKING_COLUMNS = {
 def print_summary(result: Result, folder: Path) -> None:
     console = plain_console()
     console.print()
-    _print_wrapped(console, localized(_heading(result)), style="bold")
+    print_wrapped(console, localized(_heading(result)), style="bold")
     with suppress(BadInput):  # without its verdict, the answer might be too kind
         verdict = Verdict.of_run(folder)
         answers = imported_answers(result) if result.is_imported else answers_of(result, verdict)
         for answer in answers[:1]:
             words = tr("{} {}. {}", tr(answer.question), tr(answer.word), tr(answer.remark))
-            _print_wrapped(console, localized(words))
+            print_wrapped(console, localized(words))
     of_screen = [] if "train/steps" in result.files else screen_figures(result)
     _print_figures(console, [*of_screen, *headline_figures(result)])
     if "screen/screen" in result.files:
@@ -62,15 +62,15 @@ def print_summary(result: Result, folder: Path) -> None:
             for line in screen_lines(
                 Screen.of_run(folder), folder / result.files["screen/exclude"]
             ):
-                _print_wrapped(console, localized(line), indent="  ")
+                print_wrapped(console, localized(line), indent="  ")
     if result.choices:
         chosen = (
             f"{key}={one.value} ({localized(one.origin)})" for key, one in result.choices.items()
         )
         console.print()
-        _print_wrapped(console, localized("Recipe: {}", ", ".join(chosen)), indent="  ")
+        print_wrapped(console, localized("Recipe: {}", ", ".join(chosen)), indent="  ")
     for notice in [*caveats(result), *result.notices]:
-        _print_wrapped(console, localized(notice), "- ", "  ")
+        print_wrapped(console, localized(notice), "- ", "  ")
     console.print()
     for label, name in (("Result", RESULT_FILE), ("Report", REPORT_FILE)):
         if (folder / name).exists():
@@ -102,10 +102,10 @@ def _print_figures(console: Console, figures: Sequence[Figure]) -> None:
             (" " * (widths[1] - cell_len(value)) + value + "  ", "bold"),
             (set_cell_size(basis, widths[2] + 2), "cyan"),
         )
-        _print_wrapped(console, remarks, lead, " " * lead.cell_len, "dim")
+        print_wrapped(console, remarks, lead, " " * lead.cell_len, "dim")
 
 
-def _print_wrapped(
+def print_wrapped(
     console: Console, text: str, lead: Text | str = "", indent: str = "", style: str = ""
 ) -> None:
     """Between clauses where it can. A path or a key is never cut, so that it can be copied."""
@@ -191,7 +191,7 @@ def print_plan(result: Result, folder: Path) -> None:
             ),
             layout.bottleneck,
         ):
-            _print_wrapped(console, localized(line), "   ", "   ")
+            print_wrapped(console, localized(line), "   ", "   ")
         lines = textwrap.wrap(
             shlex.join(layout.overrides),
             console.width - 5,
@@ -239,5 +239,5 @@ def print_shape(shape: Shape, layout: Layout, seq_len: int) -> None:
         )
     console = plain_console()
     for name, text in rows.items():
-        _print_wrapped(console, localized(text), set_cell_size(localized(name), 22), " " * 22)
+        print_wrapped(console, localized(text), set_cell_size(localized(name), 22), " " * 22)
     console.print()

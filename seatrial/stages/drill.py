@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
@@ -10,7 +11,7 @@ from typing import Annotated, get_args
 from pydantic import BeforeValidator, Field
 
 from seatrial.core.errors import BadInput
-from seatrial.core.events import Interrupted, Ready, Warned, read_events
+from seatrial.core.events import Event, Interrupted, Ready, Warned, read_events
 from seatrial.core.messages import ngettext, tr
 from seatrial.core.results import Findings
 from seatrial.core.spec import Count, OneOrMany, Positive, Seed, Spec
@@ -23,6 +24,7 @@ from seatrial.stages.train.stability import expected_goodput, measured_costs, st
 from seatrial.training.job import TrainJob
 
 MAX_FAULTS = 1000
+RECEIPTS_FOLDER = "injected"
 # Hydra reads the word `nan` as a number.
 _TypedKind = Annotated[FaultKind, BeforeValidator(str)]
 
@@ -118,7 +120,7 @@ def _steps(kinds: list[FaultKind], job: TrainJob, draw: random.Random) -> list[i
 
 def under_drill(job: TrainJob, spec: DrillSpec, out: Path) -> TrainJob:
     """The job with its faults. They do not use up the restarts allowed for real ones."""
-    drill, faults = schedule(spec, job, out.absolute() / "injected"), job.faults or FaultSpec()
+    drill, faults = schedule(spec, job, out.absolute() / RECEIPTS_FOLDER), job.faults or FaultSpec()
     budget = faults.max_restarts and faults.max_restarts + len(drill)
     faults = faults.model_copy(update={"max_restarts": budget})
     return job.model_copy(update={"drill": drill, "faults": faults})
@@ -130,14 +132,9 @@ def drill_findings(job: TrainJob, spec: DrillSpec, out: Path, sink: Sink = ignor
         (Receipt.model_validate_json(f.read_bytes()) for f in files), key=lambda r: r.time
     )
     events = list(read_events(out))
-    unclaimed = [event for event in events if isinstance(event, Interrupted | Warned)]
-    delays: list[float | None] = []
-    for receipt in receipts:
-        found = next((event for event in unclaimed if _names(event, receipt)), None)
-        delays.append(found and found.time - receipt.time)  # type: ignore[arg-type]
-        if found:
-            unclaimed.remove(found)
-        else:
+    delays = seconds_to_notice(receipts, events)
+    for receipt, delay in zip(receipts, delays, strict=True):
+        if delay is None:
             where = tr("at step {} on rank {}", receipt.step, receipt.rank)
             sink(Notice(tr("The drill's {} {} was not noticed as such.", receipt.kind, where)))
     if len(receipts) < len(job.drill) and not spec.mtbf_seconds:
@@ -152,10 +149,8 @@ def drill_findings(job: TrainJob, spec: DrillSpec, out: Path, sink: Sink = ignor
         )
         sink(Notice(text))
     rows = [(r.kind, r.step, r.rank, delay) for r, delay in zip(receipts, delays, strict=True)]
-    noticed = [delay for delay in delays if delay is not None]
-    measured = {"drill/injected": len(receipts), "drill/noticed": len(noticed)}
     return Findings(
-        measured=measured | ({"drill/seconds_to_notice": fmean(noticed)} if noticed else {}),
+        measured=drill_metrics(delays),
         modelled=_projected(job, RunHistory(events)),
         files={
             "drill/faults": write_csv(
@@ -163,6 +158,25 @@ def drill_findings(job: TrainJob, spec: DrillSpec, out: Path, sink: Sink = ignor
             )
         },
     )
+
+
+def seconds_to_notice(receipts: Sequence[Receipt], events: Iterable[Event]) -> list[float | None]:
+    """For each fault, in order of time. None, if it was not noticed for what it was."""
+    unclaimed = [event for event in events if isinstance(event, Interrupted | Warned)]
+    delays: list[float | None] = []
+    for receipt in receipts:
+        found = next((event for event in unclaimed if _names(event, receipt)), None)
+        delays.append(found.time - receipt.time if found else None)
+        if found:
+            unclaimed.remove(found)
+    return delays
+
+
+def drill_metrics(delays: Sequence[float | None]) -> dict[str, float]:
+    noticed = [delay for delay in delays if delay is not None]
+    metrics: dict[str, float] = {"drill/injected": len(delays), "drill/noticed": len(noticed)}
+    metrics |= {"drill/noticed_share": len(noticed) / len(delays)} if delays else {}
+    return metrics | ({"drill/seconds_to_notice": fmean(noticed)} if noticed else {})
 
 
 def _names(event: Interrupted | Warned, receipt: Receipt) -> bool:

@@ -73,6 +73,8 @@ class TrainJob(Spec):
     shape: Shape
     seed: int
     steps: CountOrZero
+    steady_seconds: float | None = None
+    """It ends sooner, after this much steady time. An attempt is given what is left of it."""
     seq_len: Count
     global_batch: Count
     micro_batch: Count

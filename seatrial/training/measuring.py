@@ -1,5 +1,6 @@
-"""Measures the device that trains: its peak FLOP/s, its power and health, and other use of it."""
+"""Measures the device that trains: its peak, its power and health, other use, and steady time."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from seatrial.core.messages import tr
 from seatrial.core.readings import Health, MatmulRate
 from seatrial.core.spec import Precision, Translatable, WithMessages
 from seatrial.distributed.rank import Rank
+from seatrial.health.goodput import WARM_UP_STEPS
 from seatrial.training.kernels import offered_kernels
 
 _SIZES = (256, 512, 1024, 1536, 2048, 3072, 4096, 8192, 16384)
@@ -28,6 +30,8 @@ _PLAIN = Kernel("linear", PLAIN, linear)
 _LEAST_PAUSE_SECONDS = 0.2
 # Some devices are read by starting a program, which must not take a core.
 _PAUSE_OVER_READING = 10
+# Events are stamped by another clock, which may run slower.
+_OVER_THE_TIME = 1.001
 
 
 def find_peak(rank: Rank, precision: Precision, profile: DeviceProfile | None = None) -> Peak:
@@ -203,3 +207,26 @@ class DeviceMonitor:
 
     def close(self) -> None:
         self._sensors.close()
+
+
+class SteadyClock:
+    """Whether an attempt has had its steady time, which the goodput tracker counts alike."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = math.inf if seconds is None else seconds * _OVER_THE_TIME
+        self._steps, self._began = 0, math.inf
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        if self._steps == WARM_UP_STEPS + 1:
+            self._began = time.perf_counter()
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._began += time.perf_counter() - began
+
+    @property
+    def is_up(self) -> bool:
+        return time.perf_counter() - self._began >= self._seconds

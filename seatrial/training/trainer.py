@@ -36,13 +36,13 @@ from seatrial.training.data_loader import DataLoader, ExampleBatch, ExampleLoade
 from seatrial.training.engine import Batch, Engine, Outcome
 from seatrial.training.fingerprint import take_fingerprint
 from seatrial.training.job import TrainJob, lr_at
-from seatrial.training.measuring import DeviceMonitor, find_peak, warn_of_other_use
+from seatrial.training.measuring import DeviceMonitor, SteadyClock, find_peak, warn_of_other_use
 from seatrial.training.picture_loader import PictureLoader
 from seatrial.training.records import SPAN_PREFIX, trace_file
 
 Ending = Literal["ok", "diverged", "interrupted"]
 # The columns of the table to which each rank adds its row at each step.
-_LOSS, _STOP, _WATTS, _DATA, _COMPUTE, _MASKED, _CORRUPTION = range(7)
+_LOSS, _STOP, _TIME_UP, _WATTS, _DATA, _COMPUTE, _MASKED, _CORRUPTION = range(8)
 _RUN_OVER_PROBE = 8
 
 
@@ -66,7 +66,10 @@ def train(job: TrainJob, rank: Rank, must_stop: Callable[[], bool]) -> None:
         is_worth_it = time.perf_counter() - began > _RUN_OVER_PROBE * peak.seconds
         if rank.each(peak.source != "datasheet" and is_worth_it)[0]:
             rank.emit(find_peak(rank, job.precision, job.profiled_device))
-    rank.emit(Finished(job=job.name, status=status, memory_gib=memory_gib))
+    is_timed = job.steady_seconds is not None
+    rank.emit(
+        Finished(job=job.name, status=status, memory_gib=memory_gib, is_by_the_clock=is_timed)
+    )
 
 
 class Trainer:
@@ -89,6 +92,7 @@ class Trainer:
         if spec := job.checkpointing or job.trunk:
             self.checkpointer = stack.enter_context(closing(Checkpointer(spec, rank, job.name)))
 
+        self.clock = SteadyClock(job.steady_seconds)
         self.guard = LossGuard(job.faults)
         self.watch = None
         if job.faults and job.faults.check_every:
@@ -132,7 +136,7 @@ class Trainer:
         step, emit = self._start(), self.rank.emit
         while step < self.job.steps:
             step += 1
-            event, is_stopping = self._step(step)
+            event, is_stopping, is_time_up = self._step(step)
             emit(event)
             response, warning = self.guard.respond(event)
             if warning:
@@ -146,11 +150,21 @@ class Trainer:
                 continue
             if event.trouble in ("nan", "zero_loss"):
                 continue  # the weights may be at fault, so a save or a stop waits for a sound step
-            for callback in self.callbacks:
-                callback.after_step(event, is_stopping)
+            self._call_back(event, is_stopping, is_time_up)
             if is_stopping:
                 return "interrupted"
-        return self._finish()
+            if is_time_up:
+                break
+        return self._finish(step)
+
+    def _call_back(self, event: Step, is_stopping: bool, is_time_up: bool) -> None:
+        saves_last = is_time_up and bool(self.job.checkpointing and self.job.checkpointing.final)
+        for callback in self.callbacks:
+            if callback is self.saving:
+                callback.after_step(event, is_stopping or saves_last)
+            else:
+                with self.clock.stopped():
+                    callback.after_step(event, is_stopping or is_time_up)
 
     def _start(self) -> int:
         """Returns the step that the weights hold."""
@@ -197,12 +211,13 @@ class Trainer:
             self.watch.seal(step)
         return step
 
-    def _step(self, step: int) -> tuple[Step, bool]:
-        """One timed step, as an event for all the ranks, and whether any was asked to stop."""
+    def _step(self, step: int) -> tuple[Step, bool, bool]:
+        """One timed step as an event, whether any rank was asked to stop, and if time is up."""
         engine, job, rank = self.engine, self.job, self.rank
         profiled = job.profile is not None and step in job.profiled_steps
         lr = lr_at(step, job.steps, job.lr, job.optimizer)
         rank.heartbeat.take_waited_seconds()
+        self.clock.begin_step()
         with _traced(job.profile if profiled else None, rank, step):
             began = time.perf_counter()
             self.injector.before_step(step)
@@ -225,7 +240,7 @@ class Trainer:
         rank.heartbeat.stepped(seconds)
         table = totals[: table.numel()].view_as(table)
         self._check_ranks(step, table)
-        loss, stops, watts = table[:, :_DATA].sum(0).tolist()
+        loss, stops, times_up, watts = table[:, :_DATA].sum(0).tolist()
         event = Step(
             job=job.name,
             step=step,
@@ -249,7 +264,7 @@ class Trainer:
         elif job.document_end is not None:
             needed = job.shape.flops_per_token(job.seq_len) - table[:, _MASKED].mean().item()
             event = event.model_copy(update={"flops": round(needed * job.tokens_per_step)})
-        return event, bool(stops)
+        return event, bool(stops), times_up == rank.world
 
     def _compute(
         self, step: int, batch: Batch, lr: float, data_seconds: float
@@ -274,8 +289,8 @@ class Trainer:
         waited = rank.heartbeat.take_waited_seconds()
         self.injector.stretch(time.perf_counter() - began - waited)
         compute_seconds = time.perf_counter() - began - waited
-        own = [self.must_stop(), self.monitor.take_watts(), data_seconds, compute_seconds]
-        own.append(_masked_flops(job, batch))
+        own = [self.must_stop(), self.clock.is_up, self.monitor.take_watts()]
+        own += [data_seconds, compute_seconds, _masked_flops(job, batch)]
         checks = [self.watch.row()] if self.watch else []
         return outcome, torch.cat([outcome.loss.reshape(1), outcome.loss.new_tensor(own), *checks])
 
@@ -305,18 +320,18 @@ class Trainer:
         if self.saving:
             self.saving.wait()
 
-    def _finish(self) -> Ending:
+    def _finish(self, step: int) -> Ending:
         job = self.job
         self._await_checkpoint()
         if self.watch:
             self.watch.check_now()
-        if not math.isfinite(self.validation.validate(job.steps)):
+        if not math.isfinite(self.validation.validate(step)):
             return "diverged"
         self.rank.heartbeat.stop_stepping()
         if self.exam:
-            self.exam.examine(job.steps)
+            self.exam.examine(step)
         if job.export and not job.export.keeps_best:
-            export_model(self.engine, job.export, job.steps)
+            export_model(self.engine, job.export, step)
         return "ok"
 
 

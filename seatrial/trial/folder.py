@@ -48,6 +48,7 @@ _FREE_KEYS = (
     "data.scheduler",
     "data.strict",
     "compare.",
+    "accept.",
     "log.",
     "schedule.",
     "multirun.",

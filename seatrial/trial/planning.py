@@ -24,7 +24,7 @@ from seatrial.stages.train.spec import TrainSpec
 from seatrial.trial.spec import Request, TrialSpec
 from seatrial.trial.standard import beside_published
 
-_USUAL_SEQ_LEN, _USUAL_TOKENS_A_STEP = 4096, 4_000_000
+USUAL_SEQ_LEN, _USUAL_TOKENS_A_STEP = 4096, 4_000_000
 _SPLIT = {"dp", "tp", "pp", "sp", "cp", "ep"}
 
 
@@ -40,9 +40,9 @@ def dry_run(
     has_sizes = profile.is_host or bool({"preset", "workload"} & request.typed_keys) or spec.recipe
     seq_len, batch, batch_is_fixed = train.seq_len, train.global_batch, True
     if not (has_sizes or request.user_set("train.seq_len")):
-        seq_len = spec.model.context or spec.model.positions or _USUAL_SEQ_LEN
+        seq_len = spec.model.context or spec.model.positions or USUAL_SEQ_LEN
     if not (has_sizes or request.user_set("train.global_batch")):
-        batch, batch_is_fixed = _usual_batch(devices, seq_len), False
+        batch, batch_is_fixed = usual_batch(devices, seq_len), False
     is_told = spec.workload.name or {"train.seq_len", "train.global_batch"} <= request.typed_keys
     if not (profile.is_host or is_told):
         sink(
@@ -226,7 +226,7 @@ def _chosen_layout(request: Request) -> dict[str, Any]:
     return {key: value for key, value in (changed | typed).items() if value is not None}
 
 
-def _usual_batch(devices: int, seq_len: int) -> int:
+def usual_batch(devices: int, seq_len: int) -> int:
     """Half the devices times a power of two, so that most data-parallel sizes divide it."""
     batch = devices // 2 if devices % 2 == 0 else devices
     while batch * seq_len < _USUAL_TOKENS_A_STEP:

@@ -20,6 +20,7 @@ from seatrial.distributed.layout import Layout
 from seatrial.evaluation.spec import EvalSpec
 from seatrial.health.faults import FaultSpec
 from seatrial.launch.spec import BackendSpec, Cluster, LauncherSpec
+from seatrial.stages.acceptance.spec import AcceptSpec
 from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.doctor.profile import DoctorSpec
 from seatrial.stages.drill import DrillSpec
@@ -160,6 +161,7 @@ class TrialSpec(Spec):
     eval: EvalSpec = EvalSpec()
     energy: EnergySpec = EnergySpec()
     compare: CompareSpec = CompareSpec()
+    accept: AcceptSpec = AcceptSpec()
     log: LogSpec = LogSpec()
     multirun: MultirunSpec = MultirunSpec()
     schedule: ScheduleSpec = ScheduleSpec()

@@ -287,10 +287,13 @@ def _kept_command(command: str) -> str:
         words = shlex.split(command)
     except ValueError:
         words = command.split()[:2]
-    for place, word in enumerate(words[2:], 2):
-        key, equals, value = word.partition("=")
-        if not (equals and re.fullmatch(r"[-+~\w.]+", key, re.ASCII)):
-            words[place] = LEFT_OUT
-        elif "{" in value or not (_is_kept_setting(key) or _HARMLESS.fullmatch(value)):
-            words[place] = f"{key}={LEFT_OUT}"
+    words[2:] = map(kept_override, words[2:])
     return " ".join(one if one.endswith(LEFT_OUT) else shlex.quote(one) for one in words)
+
+
+def kept_override(word: str) -> str:
+    key, equals, value = redact(word).partition("=")
+    if not ((equals or key.startswith("~")) and re.fullmatch(r"[-+~\w.]+", key, re.ASCII)):
+        return LEFT_OUT
+    is_kept = "{" not in value and (_is_kept_setting(key) or _HARMLESS.fullmatch(value))
+    return f"{key}{equals}{value if is_kept else LEFT_OUT}"

@@ -49,9 +49,16 @@ class Terms(Record):
     """What a contract's workload came to, once its model's files were read."""
 
     work: Workload
+    batch_per_device: int | None = None
+    """Where the batch follows the devices of an earlier run or a log."""
     standard: str | None = None
     """The standard workload that it is, unchanged."""
     allows_fp8: bool = False
+
+
+def terms_key(workload: str | None, devices: int | None) -> str:
+    """A workload's batch follows the number of devices."""
+    return f"{workload}@{devices or 'any'}"
 
 
 class Agenda(Record):
@@ -67,6 +74,7 @@ class Agenda(Record):
     jobs: list[Job]
     clauses: list[Sources]
     workloads: dict[str, Terms] = {}
+    """By `terms_key`."""
     overrides: list[str] = []
     """Those of the command, without secrets."""
 

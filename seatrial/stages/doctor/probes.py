@@ -16,6 +16,7 @@ from seatrial.backends.accelerator import node_alarms
 from seatrial.backends.kernels.check import error_of, shortened
 from seatrial.backends.kernels.plain import DTYPES
 from seatrial.backends.kernels.spec import Need
+from seatrial.core.distributions import median_interval
 from seatrial.core.errors import BadInput, RunFailed, first_line
 from seatrial.core.events import Finished, Warned
 from seatrial.core.messages import message_of, tr
@@ -44,6 +45,8 @@ _CHAINED = 100
 _OF_AN_INTEGER = 1e-3  # fp8's scales leave a trace of what should be zero
 _STREAM_BYTES = 2**27
 _CHECKPOINT_BYTES = 2**26
+_FOR_AN_INTERVAL = 6
+_OF_A_MESSAGE = 8  # times its size, a device must hold
 _SMALLEST_MESSAGE_BYTES = 2**10
 
 Pair = tuple[int, int]
@@ -57,7 +60,7 @@ def examine(job: DoctorJob, rank: Rank) -> None:
     leads_node = nodes.index(rank.place.node) == rank.index
     device = _examine_device(job, rank, other_use, leads_node) if rank.speaks_for_device else None
     rank.backend.pin(rank.local_index, rank.slots)
-    collectives = list(_collectives(rank, job.seconds)) if rank.world > 1 else []
+    collectives = list(_collectives(rank, job)) if rank.world > 1 else []
     everyone = rank.gathered(RankReadings(device=device, links=list(links(rank, nodes))))
     if rank.index == 0:
         readings = Readings(
@@ -185,19 +188,28 @@ def _largest_message_bytes(rank: Rank) -> int:
     return 2**25 if rank.device.type == "cpu" else 2**28
 
 
-def _collectives(rank: Rank, seconds: float) -> Iterator[CollectiveTiming]:
-    size = _largest_message_bytes(rank)
+def _collectives(rank: Rank, job: DoctorJob) -> Iterator[CollectiveTiming]:
+    size, is_whole = _largest_message_bytes(rank), not job.precisions
+    if is_whole and rank.device.type != "cpu":
+        # Among hundreds of ranks, only gigabytes reach the links' peak.
+        hardware = rank.backend.probe()
+        is_small = not hardware or hardware.memory_bytes < _OF_A_MESSAGE * 8 * size
+        size *= 1 if rank.highest(float(is_small)) else 8
     while size >= _SMALLEST_MESSAGE_BYTES:
         whole, received = torch.zeros(
             2, rank.world, max(1, size // 4 // rank.world), device=rank.device
         )
         for kind, work in collective_calls(whole, received).items():
-            taken = _median_seconds(rank, work, seconds / 2)
+            taken = _call_seconds(rank, work, job.seconds / 2, _FOR_AN_INTERVAL if is_whole else 3)
+            middle, gigabytes = rank.highest(statistics.median(taken)), bus_bytes(kind, whole) / 1e9
+            ends = [gigabytes / rank.highest(one) for one in median_interval(taken)]
             yield CollectiveTiming(
                 kind=kind,
                 size_bytes=whole.nbytes,
-                seconds=taken,
-                bus_gb_per_s=bus_bytes(kind, whole) / taken / 1e9,
+                seconds=middle,
+                bus_gb_per_s=gigabytes / middle,
+                low_gb_per_s=min(ends, default=None),
+                high_gb_per_s=max(ends, default=None),
             )
         size //= 8
 
@@ -218,11 +230,13 @@ def collective_calls(
     }
 
 
-def _median_seconds(rank: Rank, work: Callable[[], object], seconds: float) -> float:
-    """The slowest rank's median time. All ranks must agree on the number of calls."""
+def _call_seconds(
+    rank: Rank, work: Callable[[], object], seconds: float, least: int
+) -> list[float]:
+    """All ranks must agree on the number of calls."""
     timed(rank, work)
-    calls = round(min(50, max(3, seconds / rank.highest(timed(rank, work)))))
-    return rank.highest(statistics.median(timed(rank, work) for _ in range(calls)))
+    calls = round(min(50, max(least, seconds / rank.highest(timed(rank, work)))))
+    return [timed(rank, work) for _ in range(calls)]
 
 
 def timed(rank: Rank, work: Callable[[], object]) -> float:

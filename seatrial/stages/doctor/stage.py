@@ -75,12 +75,9 @@ def examine(
     run_jobs([job], cluster, out, listen)
     readings = Readings.model_validate_json(job.readings.read_bytes())
     profile = profile_of(readings)
-    devices = slow_devices(readings, next(iter(profile.peak_tflops)), spec.slow_device)
-    links = list(slow_links(readings, spec.slow_link))
-    for sentence in [*devices.values(), *links, *warnings_about(readings)]:
+    measured, slow = diagnose(readings, spec)
+    for sentence in [*slow, *warnings_about(readings)]:
         sink(Notice(sentence))
-    measured = _metrics(readings, profile)
-    measured |= {"doctor/slow_devices": len(devices), "doctor/slow_links": len(links)}
     files = {"doctor/profile": profile.write(out / "device.yaml"), "doctor/readings": job.readings}
     environment = {"device": readings.devices[0].name, **readings.devices[0].versions}
     environment["devices"] = str(len(readings.devices))
@@ -88,6 +85,15 @@ def examine(
     return DoctorReport(
         profile, Findings(measured, {}, files | _tables(readings, out), environment)
     )
+
+
+def diagnose(readings: Readings, spec: DoctorSpec) -> tuple[dict[str, float], list[str]]:
+    """The metrics, and a sentence about each slow device and link."""
+    profile = profile_of(readings)
+    devices = slow_devices(readings, next(iter(profile.peak_tflops)), spec.slow_device)
+    links = list(slow_links(readings, spec.slow_link))
+    counts = {"doctor/slow_devices": len(devices), "doctor/slow_links": len(links)}
+    return _metrics(readings, profile) | counts, [*devices.values(), *links]
 
 
 def _metrics(readings: Readings, profile: DeviceProfile) -> dict[str, float]:

@@ -30,10 +30,10 @@ def findings_of(screen: Screen, spec: ScreenSpec, out: Path) -> Findings:
         files[f"screen/{name}"] = write_csv(out / f"{name}.csv", header, map(_as_text, rows))
     hosts = ", ".join(node.host for node in screen.nodes if not node.is_earlier)
     environment = {"hosts": hosts} | ({"device": screen.device} if screen.device else {})
-    return Findings(_measured(screen), _cost(screen, spec), files, environment)
+    return Findings(screen_metrics(screen), _cost(screen, spec), files, environment)
 
 
-def _measured(screen: Screen) -> dict[str, float]:
+def screen_metrics(screen: Screen) -> dict[str, float]:
     faults = sum(one.outcome == "fail" for one in screen.fabric)
     metrics: dict[str, float] = {
         "nodes": len(screen.nodes),

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from seatrial.backends.counters.record import Counters
 from seatrial.core.errors import BadInput
+from seatrial.core.messages import tr
 from seatrial.core.results import Result
 from seatrial.core.spec import Precision, Record, Translatable, WithMessages
 from seatrial.stages.screen.readings import Timing, Window
@@ -27,6 +28,12 @@ class Finding(Record):
     limit: float | None = None
     usual: float | None = None
     unit: str = ""
+
+    @property
+    def part(self) -> str:
+        """Which of the node's it is about."""
+        device = tr("device {}", self.device) if self.device.isdecimal() else self.device
+        return tr(", ").join(filter(None, (device, self.serial, self.port)))
 
 
 class Standard(Record):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from seatrial.backends.counters.record import Counters
@@ -12,7 +13,7 @@ from seatrial.core.results import Findings
 from seatrial.core.spec import Precision
 from seatrial.core.updates import Notice, Progress, Sink, ignore
 from seatrial.launch.hosts import hosts_named
-from seatrial.launch.nodes import nodes_of
+from seatrial.launch.nodes import Nodes, nodes_of
 from seatrial.launch.spec import Cluster, host_name
 from seatrial.launch.supervisor import scrubbed
 from seatrial.stages.screen.findings import findings_of
@@ -74,17 +75,12 @@ def screen_cluster(
             nodes.agents.check_not_cancelled()
             raise RunFailed(nodes.describe_exit(0))
 
-        def name(node: int, counters: Counters | None) -> str | None:
-            is_launchers = cluster.hosts or cluster.launcher.name == "slurm"
-            own = nodes.names().get(node) if is_launchers else counters and counters.host
-            return own or nodes.agents.host(node)
-
         brief = Brief(
             spec=spec,
             nodes=count,
             precision=precision,
             is_host=cluster.capabilities.ranks_share_device,
-            name=name,
+            name=partial(_name_of, nodes),
             rack=scope.rack_of,
             profile=profile,
             earlier=previous if spec.only else None,
@@ -97,6 +93,25 @@ def screen_cluster(
         sink(Notice(notice))
     screen = after(previous, screen, keeps_the_rest=bool(spec.only)) if previous else screen
     return screen, findings_of(screen, spec, out)
+
+
+def read_counters(cluster: Cluster, out: Path, start_seconds: float = 300) -> dict[str, Counters]:
+    """Of each node that answers, spares too. It puts no load on them."""
+    count = cluster.offered_nodes + cluster.spare_nodes
+    with scrubbed(out, 1), nodes_of(cluster, count, out, start_seconds, needs_all=False) as nodes:
+        alive = [*nodes.hosts(start_seconds)]
+        fleet = RealFleet(nodes, ScreenSpec(), "fp32", out, ignore, start_seconds)
+        return {
+            _name_of(nodes, node, look) or f"#{node}": look
+            for node, look in zip(alive, fleet.counters(alive) if alive else (), strict=True)
+            if isinstance(look, Counters)
+        }
+
+
+def _name_of(nodes: Nodes, node: int, counters: Counters | None) -> str | None:
+    is_launchers = nodes.cluster.hosts or nodes.cluster.launcher.name == "slurm"
+    own = nodes.names().get(node) if is_launchers else counters and counters.host
+    return own or nodes.agents.host(node)
 
 
 def after(previous: Screen, screen: Screen, keeps_the_rest: bool) -> Screen:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from statistics import median
 
 from seatrial.core.events import (
     Committed,
@@ -26,7 +27,7 @@ from seatrial.health.goodput import WARM_UP_STEPS, GoodputTracker
 from seatrial.health.guard import SpikeCounter
 
 WORSE_THAN_AT_FIRST = 1.1
-_TIMES_ITS_OWN_START = 5
+_TIMES_ITS_OWN_START, _LAST_STEPS = 5, 3
 _HOW_IT_RUNS = ("layout", "compiled", "kernels")
 
 
@@ -151,6 +152,8 @@ class RunHistory:
             return "failed"
         if self.finished.status == "ok" and self.steps and self.steps[0].step == 1:
             final = self.validations[max(self.validations)]
+            if self.finished.is_by_the_clock:  # in days, it may have learnt its data by heart
+                final = min(final, median(step.loss for step in self.steps[-_LAST_STEPS:]))
             # A trained model's first batch says little, and it may overfit without diverging.
             limit = _TIMES_ITS_OWN_START * self.validations.get(0, 0)
             if final > (limit or WORSE_THAN_AT_FIRST * self.steps[0].loss):

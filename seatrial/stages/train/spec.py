@@ -70,6 +70,8 @@ class TrainSpec(Spec):
     """The full run's compute, from which unset sizes and steps follow."""
     steps: CountOrZero | None = None
     """Unset: as many as the budget pays for. With 0, the untrained model is exported."""
+    hours: Positive | None = None
+    """The full run ends once it has had this much steady time, if its steps last that long."""
     seq_len: Count = 256
     """Tokens a sequence."""
     global_batch: Count = 8

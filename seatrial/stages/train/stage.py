@@ -26,6 +26,7 @@ from seatrial.core.shape import Shape
 from seatrial.core.store import key_of
 from seatrial.core.updates import Measured, Notice, Progress, Sink, ignore
 from seatrial.health.faults import FaultSpec
+from seatrial.health.goodput import NOT_STEADY
 from seatrial.launch.spec import Cluster
 from seatrial.launch.supervisor import supervise
 from seatrial.model.weight_files import sampled_hash
@@ -77,6 +78,7 @@ def full_job(
         tokenizer = None  # its own goes with it, chat template and all
     export = Export(folder=out / "model", tokenizer=tokenizer and tokenizer.absolute())
     extras = {
+        "steady_seconds": setup.train.hours and setup.train.hours * 3600,
         "val_every": math.ceil(steps / setup.train.validations),
         "profile": out / "profile" if setup.train.profile else None,
         "measure_peak": not setup.cluster.capabilities.emulates,
@@ -166,15 +168,27 @@ class _Reporter:
         if isinstance(event, Ready):
             self._when_ready()
         if isinstance(event, Ready | Step):
-            self._sink(Progress("training", event.step, self._job.steps))
+            self._sink(self._progress(event.step))
+
+    def _progress(self, step: int) -> Progress:
+        if not (total := self._job.steady_seconds):
+            return Progress("training", step, self._job.steps)
+        # Totals, since adding up the steady spans at every step would take ever longer.
+        time = self.history.time
+        done = time.wall_seconds - sum(time.lost_seconds.get(item, 0) for item in NOT_STEADY)
+        return Progress("training", min(total, done), total)
 
 
 def _supervise(job: TrainJob, cluster: Cluster, out: Path, reporter: _Reporter, sink: Sink) -> None:
-    saving = job.checkpointing
+    saving, history = job.checkpointing, reporter.history
+
+    def steady_seconds() -> float:
+        return sum(history.time.steady_seconds.values())
+
     if not (saving and saving.durable):
-        supervise(job, cluster, out, reporter.listen)
+        supervise(job, cluster, out, reporter.listen, steady_seconds=steady_seconds)
         return
-    is_remote, history = not cluster.is_this_machine, reporter.history
+    is_remote = not cluster.is_this_machine
     tier = DurableTier(saving.durable, saving.name, saving.folder, saving.durable_keep, is_remote)
     saving = saving.model_copy(update={"has_saved": bool(history.writes)})
 
@@ -198,7 +212,8 @@ def _supervise(job: TrainJob, cluster: Cluster, out: Path, reporter: _Reporter, 
         _for_the_ranks(saving, tier, is_remote) as theirs,
         _copied_in_the_end(tier, saving.folder, cluster.launcher.stop_seconds, sink),
     ):
-        supervise(job.model_copy(update={"checkpointing": theirs}), cluster, out, listen, restore)
+        job = job.model_copy(update={"checkpointing": theirs})
+        supervise(job, cluster, out, listen, restore, steady_seconds)
 
 
 @contextmanager

@@ -78,6 +78,11 @@ def differences(first: Run, other: Run) -> Iterator[str]:
             if has_shapes or not key.startswith("model.") or key in other.result.choices
         }
         yield from setting_differences(first, known)
+        is_timed = any(run.settings.get("train.hours") for run in (first, other))
+        if is_timed and first.last_step != other.last_step:
+            yield tr(
+                "the steps that train.hours left ({}, then {})", first.last_step, other.last_step
+            )
 
 
 def input_differences(first: Run, theirs: Mapping[str, str]) -> Iterator[str]:

@@ -82,7 +82,7 @@ def steps_gap(run: Run) -> str | None:
     if isinstance(run, ImportedRun):
         rows, written = len(run.steps.number), run.record.entries
         return None if rows == written else _cut_short("train/steps.csv", rows, written)
-    asked = run.settings["train.steps"] or len(run.steps.number)
+    asked = run.last_step or len(run.steps.number)
     for count in (asked, round(run.metrics.get("train/steps_done", asked))):
         if len(run.steps.number) != count:
             return _cut_short("train/steps.csv", len(run.steps.number), count)
@@ -177,7 +177,7 @@ def validation_conflict(run: Run) -> str | None:
         )
         return None if is_its_download else unreadable("train/validation.csv")
     losses = run.validations or {}
-    last = losses.get(run.settings["train.steps"] or 0, math.nan)
+    last = losses.get(run.last_step or 0, math.nan)
     return _disagreement(run, {"train/val_loss": last}, "train/validation.csv", 1e-4)
 
 

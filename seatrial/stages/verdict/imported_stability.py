@@ -31,7 +31,7 @@ from seatrial.stages.verdict.speed import LEAST_TIMED_STEPS
 
 _TIMES_THE_USUAL = 1.25
 _LEAST_AT_AN_END = 5
-_MOST_MISSING = 0.05
+MOST_MISSING = 0.05
 _FINDING_A_SCALE = 32  # fp16's loss scale may begin at 2^32, and halves at each skipped step
 _STEADY = "stability/steady_goodput"
 
@@ -82,7 +82,7 @@ def _holes(sides: Sides) -> Iterator[Check]:
     for run in (one for one in sides.candidates if isinstance(one, ImportedRun)):
         holes = run.record.holes
         missing = sum(one.before - one.after - 1 for one in holes)
-        if run.steps and missing > _MOST_MISSING * np.ptp(run.steps.number):
+        if run.steps and missing > MOST_MISSING * np.ptp(run.steps.number):
             doubt = tr(
                 "The candidate's log lacks {:,} steps, such as those between {:,} and {:,}. Give "
                 "all its files.",
@@ -95,8 +95,8 @@ def _holes(sides: Sides) -> Iterator[Check]:
 def _unlearnt(sides: Sides) -> Iterator[Check]:
     """A job may diverge where its losses are not judged. Its data may also have changed."""
     check = unjudged("stability", "divergence", basis="imported")
-    before = max(1, *map(_rise, sides.baselines))
-    if (after := max(map(_rise, sides.candidates))) > WORSE_THAN_AT_FIRST * before:
+    before = max(1, *map(rise_of, sides.baselines))
+    if (after := max(map(rise_of, sides.candidates))) > WORSE_THAN_AT_FIRST * before:
         doubt = tr(
             "The candidate's loss ends {:.0%} above its lowest. It may have diverged.", after - 1
         )
@@ -115,7 +115,7 @@ def _sound_losses(run: Run, first: float = 0, last: float = math.inf) -> Floats:
     return steps.loss[np.isfinite(steps.loss) & (steps.loss > 0) & is_within]
 
 
-def _rise(run: Run) -> float:
+def rise_of(run: Run) -> float:
     """A log's last tenth, or all its last few losses, over its lowest tenth. Each is a median."""
     losses = _sound_losses(run)
     if not (run.result.is_imported and (parts := min(10, len(losses) // _LEAST_AT_AN_END))):
@@ -235,7 +235,7 @@ def _upsets(sides: Sides, is_same_recipe: bool) -> Iterator[Check]:
 def _many_skipped(sides: Sides, count: Callable[[Run], float], steps: int) -> Iterator[Check]:
     """Another recipe may skip a few more. A skipped step is quick, and trains nothing."""
     before, after = (max(map(count, side)) for side in sides)
-    if after - before > _MOST_MISSING * steps:
+    if after - before > MOST_MISSING * steps:
         detail = tr("The candidate skipped {:,.0f} of {:,} steps.", after, steps)
         yield Check(
             group="stability",

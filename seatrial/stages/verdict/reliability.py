@@ -142,11 +142,11 @@ def caveats(candidates: Sequence[Run], spec: CompareSpec) -> Iterator[str]:
             "No failure in {} shows only that failures average over {} apart (95%). To show a day "
             "between failures takes {} without one. To show compare.device_mtbf_hours={:g} on "
             "these devices takes {}.",
-            _span(hours),
-            _span(hours / RULE_OF_THREE),
-            _span(RULE_OF_THREE * 24),
+            span_of(hours),
+            span_of(hours / RULE_OF_THREE),
+            span_of(RULE_OF_THREE * 24),
             spec.device_mtbf_hours,
-            _span(needed * hours / device_hours),
+            span_of(needed * hours / device_hours),
         )
 
 
@@ -357,6 +357,12 @@ def _hardware(event: _HardwareEvent, sides: Sides) -> Check:
     return check.unless(flaw_of("candidate", sides.candidates, lacking(*counted)))
 
 
+def why_unseen(metric: str, run: Run) -> str | None:
+    """Why the run's count of some hardware event could only have been none."""
+    events = (event for event in _OF_THE_DEVICES if metric in event.metrics)
+    return next(filter(None, (_why_unseen(event, run) for event in events)), None)
+
+
 def _why_unseen(event: _HardwareEvent, run: Run) -> str | None:
     """A count of none is no evidence where nothing was looking."""
     settings = run.settings
@@ -408,7 +414,7 @@ def _device_hours(runs: Sequence[Run]) -> float:
     return sum(_hours(run) * (run.devices or 1) for run in runs)
 
 
-def _span(hours: float) -> str:
+def span_of(hours: float) -> str:
     if hours < 1:
         return tr("{:.0f} s", hours * 3600) if hours < 0.05 else tr("{:.0f} min", hours * 60)
     return tr("{:,.0f} h", hours) if hours >= 10 else tr("{:.1f} h", hours)

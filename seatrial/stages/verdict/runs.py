@@ -130,6 +130,13 @@ class Run:
     def tokens_per_step(self) -> int:
         return self.settings["train.global_batch"] * self.settings["train.seq_len"]
 
+    @property
+    def last_step(self) -> int | None:
+        """The one that it was to reach. With `train.hours`, the clock decided."""
+        if self.settings.get("train.hours"):
+            return round(self.result.metrics.get("train/steps_done", 0))
+        return self.settings["train.steps"]
+
     @cached_property
     def devices(self) -> int | None:
         """How many devices it trained on. Ranks that share a CPU are one."""

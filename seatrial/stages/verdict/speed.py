@@ -26,7 +26,7 @@ from seatrial.stages.verdict.spec import CompareSpec, SpeedFigure
 # A machine stays slow for many steps together, so the samples are a few long blocks of steps.
 _BLOCKS = 5
 LEAST_TIMED_STEPS = 2 * _BLOCKS
-_MOST_EXCUSED = 0.2
+MOST_EXCUSED = 0.2
 _SMOOTHED_SHARE = 0.1
 _MEDIAN = "train/tokens_per_s"
 
@@ -140,7 +140,7 @@ def _measured(check: Check, figure: _Figure, sides: Sides) -> Check:
     ratio = math.exp((fmean(logs[1]) - fmean(logs[0])) * (1 if figure.more_is_better else -1))
     width = _half_width(sides, logs, figure.is_timed)
     # Stalls widen the interval, and must not excuse the run that has them.
-    above = min(width, max(_MOST_EXCUSED, _baselines_spread(sides))) if width < math.inf else width
+    above = min(width, max(MOST_EXCUSED, _baselines_spread(sides))) if width < math.inf else width
     low, high = ratio * math.exp(-width), ratio * float(np.exp(above))
     source = tr("between repeats") if len(sides.runs) > 2 else tr("within single runs")
     detail = tr("{} The candidate is {:.3f} times as good", check.detail, ratio)
@@ -231,7 +231,11 @@ def _within_runs(sides: Sides) -> float:
     if (parts := min(len(one) for side in times for one in side)) < LEAST_TIMED_STEPS:
         return math.inf
     ours, theirs = (np.mean([means_of(one, parts) for one in side], axis=0) for side in times)
-    apart = theirs / theirs.mean() - ours / ours.mean()
+    return relative_half_width(theirs / theirs.mean() - ours / ours.mean())
+
+
+def relative_half_width(apart: Floats) -> float:
+    """Of the 95% interval of a mean. `apart` has each step's time, as a share of the usual."""
     error = math.sqrt(_variance_of_blocks(apart, _BLOCKS) / _BLOCKS + _wander(apart))
     return round(t_quantile(_BLOCKS - 1, 0.975) * error, 12)
 
