@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DATA ?= ../shared/data
 PEERS := $(VENV)/peers
 RELEASE := $(PEERS)/ef4046f
-BENCHMARKS := $(addprefix bench-,demo training experts gpu eval data parity memory checks continued screen faults launcher slow-files verdicts import plans scaling forecast)
+BENCHMARKS := $(addprefix bench-,demo accept training experts gpu eval data parity memory checks continued screen faults launcher slow-files verdicts import plans scaling forecast)
 
 .PHONY: accept run test suite lint quick messages docs install bench $(BENCHMARKS)
 
@@ -41,6 +41,10 @@ bench:  ## each headline figure, one at a time, since they are timed
 
 bench-demo: install
 	home=$$(mktemp -d) && bash -c "time $(BIN)/seatrial run home=$$home" && rm -r "$$home"
+
+bench-accept: install  ## the second line needs root, for network namespaces
+	home=$$(mktemp -d) && bash -c "time $(BIN)/seatrial accept contracts/this-machine.yaml home=$$home" && rm -r "$$home"
+	$(BIN)/python benchmarks/acceptance.py $(ARGS)
 
 bench-training: $(VENV)/.bench $(PEERS)/litgpt/.installed $(RELEASE)
 	$(BIN)/python benchmarks/training_speed.py --release $(RELEASE) \

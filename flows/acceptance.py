@@ -1,6 +1,7 @@
 """The flow of an acceptance: the inventory, each run, and the search for a failure's cause."""
 
 import math
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from seatrial.compose.requests import requests_for
 from seatrial.compose.spec import quoted
 from seatrial.core.errors import BadInput, RunFailed
 from seatrial.core.results import RESULT_FILE, Result, now
-from seatrial.core.writing import write_atomically
+from seatrial.core.writing import read_record, write_atomically
 from seatrial.flows.agenda import Program
 from seatrial.flows.contract_runs import Planned, screen_of
 from seatrial.flows.orchestration import flow, task
@@ -29,6 +30,9 @@ from seatrial.stages.screen.stage import read_counters
 _LONG_SOAK_HOURS = 1
 # A soak ends by the clock. It has steps enough for this many times the short run's pace.
 _MOST_PACE = 4
+# Between its checkpoints. A fault then costs a soak of three days a third of a point.
+_SAVE_SECONDS = 1800
+_OVER_THE_PLAN = 2
 
 
 @dataclass
@@ -59,6 +63,7 @@ def acceptance(state: UnderWay) -> Agenda:
     take_inventory(state)
     for planned in program.jobs.values():
         is_long = planned.job.kind == "soak" and (planned.job.hours or 0) >= _LONG_SOAK_HOURS
+        is_long &= not (state.work / planned.job.name).exists()
         if is_long and not program.site.spec.accept.keep_going and state.failures():
             say(
                 "A clause has failed, so {} is not begun. accept.keep_going=true would.",
@@ -75,16 +80,21 @@ def acceptance(state: UnderWay) -> Agenda:
 
 @task(name="inventory")
 def take_inventory(state: UnderWay) -> None:
-    """A resumed acceptance may have other nodes, and lists them all."""
+    """If a resumed acceptance has other nodes or parts, it screens and measures those again."""
     spec, file = state.program.site.spec, state.work / INVENTORY_FILE
-    before = Inventory.model_validate_json(file.read_bytes()).nodes if file.exists() else {}
+    before = read_record(file, Inventory)
     say("Reading the nodes' serial numbers and versions.")
     try:
         nodes = read_counters(spec.cluster, state.work / ".inventory", spec.faults.start_seconds)
     except RunFailed as error:  # the runs will meet it too, and be judged by it
         say("seatrial: {}", error)
         return
-    write_atomically(file, Inventory(date=now(), nodes=before | nodes).model_dump_json(indent=1))
+    inventory = before.followed_by(nodes, now()) if before else Inventory(date=now(), nodes=nodes)
+    if before and (before.new_among(nodes) or before.gone != inventory.gone):
+        stale = (x.name for x in state.agenda.jobs if x.kind in ("screen", "doctor"))
+        for name in {*stale, "screen"}:
+            shutil.rmtree(state.work / name, ignore_errors=True)
+    write_atomically(file, inventory.model_dump_json(indent=1))
 
 
 @task(name="run")
@@ -92,15 +102,17 @@ def run_job(state: UnderWay, planned: Planned) -> None:
     job, folder, site = planned.job, state.work / planned.job.name, state.program.site
     if has_ended(folder):
         return
-    more = [f"out={quoted(str(folder))}"]
+    usual, more = ["report.enabled=false"], [f"out={quoted(str(folder))}"]
     if job.kind == "soak":
         short = Evidence.at(state.work / job.name.replace("soak-", "train-", 1))
         if not (short and (step := short.run.metrics.get("train/step_seconds"))):
             return
-        more.append(f"train.steps={math.ceil(_MOST_PACE * (job.hours or 0) * 3600 / step) + 10}")
-    usual = ["report.enabled=false"]
+        seconds = (job.hours or 0) * 3600
+        usual.append(f"checkpoint.every={math.ceil(min(_SAVE_SECONDS, seconds / 3) / step)}")
+        more.append(f"train.steps={math.ceil(_MOST_PACE * seconds / step) + 10}")
     if site.spec.launcher.name == "slurm":  # unless the site has set its own limit
-        usual.append(f"launcher.minutes={60 + math.ceil(1.25 * (job.seconds or 0) / 60)}")
+        minutes = (job.seconds or 0) / 60 * (1.1 if job.hours else _OVER_THE_PLAN)
+        usual.append(f"launcher.minutes={60 + math.ceil(minutes)}")
     (request,) = requests_for(planned.command, [*usual, *planned.overrides, *more])
     request = checked(request.model_copy(update={"resume_command": state.again}))[0]
     if run_trial(request) == BadInput.exit_status:

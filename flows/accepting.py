@@ -8,39 +8,37 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 
-from seatrial.backends.profiles import DeviceProfile
+from seatrial.backends.profiles import DeviceProfile, profile_reported_as
 from seatrial.compose.requests import requests_for
 from seatrial.compose.spec import key_of_override
 from seatrial.core.errors import BadInput, RunFailed
 from seatrial.core.messages import message_of
-from seatrial.core.results import RESULT_FILE, now
+from seatrial.core.results import now
 from seatrial.core.secrets import redact
 from seatrial.core.spec import users_path
 from seatrial.core.writing import check_writable, fresh_name, write_atomically
 from seatrial.flows import pods
 from seatrial.flows.acceptance import UnderWay, acceptance, has_ended
-from seatrial.flows.agenda import Program, site_for
-from seatrial.flows.comparison import find_runs
+from seatrial.flows.agenda import Program, given_runs, site_for
 from seatrial.flows.contract_runs import Site
 from seatrial.flows.default_contract import default_contract
 from seatrial.flows.disks import naming_full_disk
-from seatrial.flows.importing import Importer
 from seatrial.flows.orchestration import orchestrated
 from seatrial.flows.session import services_for
-from seatrial.flows.verifying import made_by
+from seatrial.flows.verifying import check_intact, made_by
 from seatrial.report.acceptance import print_acceptance, print_agenda
 from seatrial.report.certificate import certificate_html
 from seatrial.report.summary import REPORT_FILE
 from seatrial.report.terminal import say
 from seatrial.stages.acceptance import signing
-from seatrial.stages.acceptance.contract import PUBLISHED, Contract, parse_contract, read_contract
+from seatrial.stages.acceptance.contract import Contract, parse_contract, read_contract
 from seatrial.stages.acceptance.evidence import copy_evidence, kept_override
-from seatrial.stages.acceptance.figures import Evidence
 from seatrial.stages.acceptance.pack import CHECKSUM_FILE, evidence_digest, seal, write_archive
 from seatrial.stages.acceptance.record import (
     AGENDA_FILE,
@@ -51,6 +49,7 @@ from seatrial.stages.acceptance.record import (
     Agenda,
 )
 from seatrial.stages.acceptance.stage import evidence_in, judge_pack
+from seatrial.stages.screen.stage import read_counters
 from seatrial.stages.verdict.record import VERDICT_FILE
 from seatrial.trial.folder import locked
 from seatrial.trial.spec import TrialSpec
@@ -58,7 +57,9 @@ from seatrial.trial.steps import profile_to_plan_for
 
 WORK_FOLDER = "accept"
 """In the home. The runs are made there, since they hold weights and text."""
-_MAY_CHANGE = ("launcher", "accept.", "report.", "faults.max_restarts", "faults.start_seconds")
+_MAY_CHANGE = re.compile(
+    r"launcher(?!\.env)|home|accept\.|report\.|faults\.(max_restarts|start_seconds)"
+)
 
 
 def accept_anywhere(file: str | None, overrides: Sequence[str], is_dry: bool, as_json: bool) -> int:
@@ -69,14 +70,10 @@ def accept_anywhere(file: str | None, overrides: Sequence[str], is_dry: bool, as
     def work() -> int:
         with redirect_stdout(io.StringIO() if as_json else stdout):
             status, found = _accept(file, overrides, is_dry)
-        if as_json and isinstance(found, Path):
-            print(
-                json.dumps(
-                    {"out": str(found), **json.loads(Acceptance.read(found).model_dump_json())}
-                )
-            )
-        elif as_json and isinstance(found, Agenda):
-            print(found.model_dump_json())
+        if as_json:
+            record = Acceptance.read(found) if isinstance(found, Path) else found
+            place = {"out": str(found)} if isinstance(found, Path) else {}
+            print(json.dumps(place | json.loads(record.model_dump_json())))
         return status
 
     if launcher == "kubernetes":
@@ -113,7 +110,7 @@ def _accept(file: str | None, overrides: Sequence[str], is_dry: bool) -> tuple[i
         signing.check_key(spec.accept.sign)
     earlier = _earlier(out, contract, site)
     if not contract:
-        site = replace(site, profile=site.profile or _measured_profile(site))
+        site = replace(site, profile=site.profile or _found_profile(site, is_dry))
         file = str(out / CONTRACT_FILE if earlier else _write_default(site))
         contract = read_contract(Path(file))
     again = _command_again(file, overrides, out)
@@ -121,13 +118,19 @@ def _accept(file: str | None, overrides: Sequence[str], is_dry: bool) -> tuple[i
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seatrial-")))
         own_id = earlier.id if earlier else fresh_name(uuid.uuid4().hex[:6])
         work = spec.home / WORK_FOLDER / own_id
-        if earlier and (out / CHECKSUM_FILE).exists() and not _has_more_to_run(earlier, work):
-            say("The acceptance in {} has already ended. For a new one, change out.", out)
+        is_sealed = earlier and not is_dry and (out / CHECKSUM_FILE).exists()
+        if earlier and is_sealed and not _has_more_to_run(earlier, work, site):
+            check_intact(out)
+            say(
+                "The acceptance in {} has already ended. To measure again, change out. A clause "
+                "can keep its run, with from: {}.",
+                *(out, out / RUNS_FOLDER / "NAME"),
+            )
             return _hand_over(out, site), out
-        given = dict(_given(contract, users_path(file or "").parent, site, work, scratch))
+        given = dict(given_runs(contract, users_path(file or "").parent, site, work, scratch))
         program = Program(site, contract, given)
         program.check_jobs(work)
-        if program.jobs and not site.profile and (profile := _measured_profile(site)):
+        if program.jobs and not site.profile and (profile := _found_profile(site, is_dry)):
             program = program.with_profile(profile)
         agenda = _agenda_of(program, own_id, earlier)
         print_agenda(agenda, contract.cluster)
@@ -144,14 +147,29 @@ def _accept(file: str | None, overrides: Sequence[str], is_dry: bool) -> tuple[i
     return _hand_over(out, site), out
 
 
-def _has_more_to_run(earlier: Agenda, work: Path) -> bool:
+def _has_more_to_run(earlier: Agenda, work: Path, site: Site) -> bool:
     """A run that failed is tried again, as long as its folder is there to carry on in."""
     needed = {one.run for one in earlier.clauses} & {job.name for job in earlier.jobs}
-    return work.is_dir() and not all(has_ended(work / name) for name in needed)
+    begun = [
+        work / name for name in needed if (work / name).is_dir() or site.spec.accept.keep_going
+    ]
+    return work.is_dir() and not all(map(has_ended, begun))
 
 
-def _measured_profile(site: Site) -> DeviceProfile | None:
-    return profile_to_plan_for(site.spec, say) if site.spec.cluster.is_this_machine else None
+def _found_profile(site: Site, is_dry: bool) -> DeviceProfile | None:
+    """Where neither the contract nor the command names the device. A dry run starts no node."""
+    spec = site.spec
+    if spec.cluster.is_this_machine:
+        return profile_to_plan_for(spec, say)
+    if is_dry or site.is_host:
+        return None
+    say("No device is set, so the nodes are asked for theirs.")
+    spec.home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=spec.home) as folder:  # the nodes must see it
+        nodes = read_counters(spec.cluster, Path(folder), spec.faults.start_seconds)
+    if not (nodes and (profile := profile_reported_as(mode(x.device for x in nodes.values())))):
+        raise BadInput("The plan needs a device. Set device=NAME, or run `seatrial doctor` first.")
+    return profile
 
 
 def _write_default(site: Site) -> Path:
@@ -176,41 +194,19 @@ def _earlier(out: Path, contract: Contract | None, site: Site) -> Agenda | None:
     if contract and read_contract(out / CONTRACT_FILE).content != contract.content:
         raise BadInput("out={} holds the pack of another contract. Choose another out.", out)
     before, after = (
-        [one for one in some if not key_of_override(one).startswith((*_MAY_CHANGE, "home"))]
-        for some in (earlier.overrides, map(kept_override, site.overrides))
+        [one for one in some if not _MAY_CHANGE.match(key_of_override(one))]
+        for some in (earlier.overrides, map(kept_override, site.typed))
     )
     if odd := sorted({*before} ^ {*after}):
         raise BadInput("out={} was begun with other settings: {}. Choose another out.", out, odd[0])
     return earlier
 
 
-def _given(
-    contract: Contract, beside: Path, site: Site, work: Path, scratch: Path
-) -> Iterator[tuple[str, Evidence]]:
-    """Each run and log that the contract names. A path is taken from the contract's folder."""
-    names = [
-        x for one in contract.clauses for x in (one.given, one.of != PUBLISHED and one.of) if x
-    ]
-    of_logs = [one for one in site.overrides if key_of_override(one).startswith("log.")]
-    for number, name in enumerate(dict.fromkeys(names), 1):
-        plain = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII).strip("._")[:40]
-        folder = work / f"given-{number}-{plain}".rstrip("-")
-        if not (folder / RESULT_FILE).exists():
-            path, folder = beside / Path(name).expanduser(), scratch / folder.name
-            importer = Importer(site.spec, of_logs)
-            runs = find_runs(str(path) if path.exists() else name, site.spec.home, importer)
-            if len(runs) > 1:
-                raise BadInput("{} holds {} runs. Name one of them.", name, len(runs))
-            copy_evidence(runs[0].folder, folder)
-        if evidence := Evidence.at(folder):
-            yield name, evidence
-
-
 def _agenda_of(program: Program, own_id: str, earlier: Agenda | None) -> Agenda:
     given = [program.given[x.given].run.devices or 1 for x in program.contract.clauses if x.given]
     overrides = [
         *(earlier.overrides if earlier else ()),
-        *map(kept_override, program.site.overrides),
+        *map(kept_override, program.site.typed),
     ]
     return Agenda(
         id=own_id,

@@ -12,10 +12,14 @@ from seatrial.compose.requests import requests_for
 from seatrial.compose.spec import key_of_override
 from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
+from seatrial.core.results import RESULT_FILE
+from seatrial.flows.comparison import find_runs
 from seatrial.flows.contract_runs import Planned, Site, Work, doctor_of, exam_of, offered, screen_of
+from seatrial.flows.importing import Importer
 from seatrial.flows.session import checked
 from seatrial.stages.acceptance.contract import PUBLISHED, Clause, Contract
 from seatrial.stages.acceptance.doubts import of_reference
+from seatrial.stages.acceptance.evidence import copy_evidence
 from seatrial.stages.acceptance.figures import Evidence
 from seatrial.stages.acceptance.metrics import NUMERICS
 from seatrial.stages.acceptance.record import Sources, Terms, terms_key
@@ -28,55 +32,81 @@ from seatrial.trial.spec import TrialSpec
 
 # A contract may come from the other party, so it starts no program and chooses no place.
 _OF_THE_SITE = re.compile(
-    r"(launcher|backend|home|out|experiment|accept|ui|schedule|multirun|compare|report|screen)(\.|$)"
-    r"|checkpoint\.(local|durable$|per_node)|data\.scheduler|posttrain|train\.hours"
+    r"(launcher|backend|home|out|experiment|accept|ui|schedule|multirun|compare|report)(\.|$)"
+    r"|screen\.topology|checkpoint\.(local|durable$|per_node)|data\.scheduler|posttrain"
 )
 _OF_THE_CONTRACT = re.compile(
-    r"(model|workload)(\.|$)|recipe$|compare\.baseline|screen\.(enabled|only|previous)"
-    r"|train(\.(seq_len|global_batch|init|mask_documents|hours))?$"
+    r"(model|workload)(\.|$)|recipe$|train(\.(seq_len|global_batch|init|mask_documents))?$"
 )
+_OF_THE_CLAUSES = re.compile(r"compare\.baseline|screen\.(enabled|only|previous)|train\.hours")
+_FOR_EVERY_RUN = ("screen", "doctor", "drill", "faults", "checkpoint", "speedup")
 _ORDER = ("screen", "doctor", "train", "speedup", "exam", "drill", "soak")
 
 
 def site_for(contract: Contract | None, overrides: Sequence[str], is_dry: bool) -> Site:
-    keys = [*map(key_of_override, overrides)]
-    for key, override in zip(keys, overrides, strict=True):
-        if _OF_THE_CONTRACT.match(key) or re.fullmatch(r"\+*train\.precision=\W?fp8\W?", override):
-            raise BadInput(
-                "{} changes what is judged, so it belongs in the contract, under workloads.",
-                override,
-            )
-    kept = [one for key, one in zip(keys, overrides, strict=True) if key != "out"]
+    settings = contract.settings if contract else ()
+    _check_settings(settings)
+    _check_typed(overrides, agreed={*map(key_of_override, settings)})
+    keys, spec = {*map(key_of_override, overrides)}, requests_for("screen", overrides)[0].spec
     runs_here = not contract or not all(clause.given for clause in contract.clauses)
-    spec = requests_for("screen", overrides)[0].spec
     sees_devices = spec.cluster.is_this_machine or spec.launcher.name == "external"
-    if runs_here and sees_devices and not {"backend", "backend.name"} & {*keys}:
-        spec = requests_for("screen", ["backend=auto", *overrides])[0].spec
-        kept.insert(0, f"backend={spec.backend.name}")
+    found = ["backend=auto"] * (
+        runs_here and sees_devices and not {"backend", "backend.name"} & keys
+    )
+    spec = requests_for("screen", [*found, *overrides, *settings])[0].spec
+    typed = [one for one in overrides if key_of_override(one) != "out"]
+    typed = [f"backend={spec.backend.name}"] * len(found) + typed
     promised = contract.devices if contract else None
+    site = Site(spec, tuple(typed), settings, promised or 1)
     if not runs_here:
-        return Site(spec, tuple(kept), promised or 1)
+        return site
     profile, capabilities = _profile(contract, spec), spec.cluster.capabilities
-    if (
-        profile
-        and not profile.is_host
-        and capabilities.ranks_share_device
-        and not capabilities.emulates
-    ):
+    is_cpu = capabilities.ranks_share_device and not capabilities.emulates
+    if profile and is_cpu and not profile.is_host:
         if not is_dry:
             raise BadInput(
                 "The {} is not what backend={} trains on. Set backend, or add --dry-run.",
                 *(profile.name, spec.backend.name),
             )
         devices = promised or spec.plan.devices or profile.devices_per_node
-        return Site(spec, tuple(kept), devices, profile, is_on_paper=True)
+        return replace(site, devices=devices, profile=profile, is_on_paper=True)
     if promised and promised > (there := offered(spec)) and not capabilities.emulates:
+        on_paper = tr(" To plan for devices that are not here, set device=NAME.") * (
+            is_dry and is_cpu
+        )
         raise BadInput(
             "The contract is for {:,} devices, and the cluster has {:,} without its spares and "
-            "excluded hosts. Give the launcher all its nodes.",
-            *(promised, there),
+            "excluded hosts. Give the launcher all its nodes.{}",
+            *(promised, there, on_paper),
         )
-    return Site(spec, tuple(kept), promised or offered(spec), profile)
+    return replace(site, devices=promised or offered(spec), profile=profile)
+
+
+def _check_typed(overrides: Sequence[str], agreed: set[str]) -> None:
+    for override in overrides:
+        key = key_of_override(override)
+        _check_is_no_clauses(override)
+        is_fp8 = key == "train.precision" and "fp8" in override
+        if _OF_THE_CONTRACT.match(key) or is_fp8:
+            raise BadInput(
+                "{} changes what is judged, so it belongs in the contract, under workloads.",
+                override,
+            )
+        if key in agreed:
+            raise BadInput("{} is among the contract's settings. Drop {}.", key, override)
+
+
+def _check_is_no_clauses(override: str) -> None:
+    if _OF_THE_CLAUSES.match(key_of_override(override)):
+        raise BadInput("The clauses decide that, with hours, of and from. Drop {}.", override)
+
+
+def _check_settings(settings: Sequence[str]) -> None:
+    with _about(tr("The contract's settings")):
+        _check_own(settings)
+        for one in settings:
+            if key_of_override(one).partition(".")[0] not in _FOR_EVERY_RUN:
+                raise BadInput("{} is not for every run. Put it under workloads.", one)
 
 
 def _profile(contract: Contract | None, spec: TrialSpec) -> DeviceProfile | None:
@@ -91,6 +121,28 @@ def _profile(contract: Contract | None, spec: TrialSpec) -> DeviceProfile | None
         chosen = chosen_profile(spec.device, spec.home, spec.backend.name)
         return chosen or (profile_reported_as(name) if name else None)
     return promised or find_profile(str(cluster.capabilities.emulates))
+
+
+def given_runs(
+    contract: Contract, beside: Path, site: Site, work: Path, scratch: Path
+) -> Iterator[tuple[str, Evidence]]:
+    """Each run and log that the contract names. A path is taken from the contract's folder."""
+    names = [
+        x for one in contract.clauses for x in (one.given, one.of != PUBLISHED and one.of) if x
+    ]
+    of_logs = [one for one in site.overrides if key_of_override(one).startswith("log.")]
+    for number, name in enumerate(dict.fromkeys(names), 1):
+        plain = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII).strip("._")[:40]
+        folder = work / f"given-{number}-{plain}".rstrip("-")
+        if not (folder / RESULT_FILE).exists():
+            path, folder = beside / Path(name).expanduser(), scratch / folder.name
+            importer = Importer(site.spec, of_logs)
+            runs = find_runs(str(path) if path.exists() else name, site.spec.home, importer)
+            if len(runs) > 1:
+                raise BadInput("{} holds {} runs. Name one of them.", name, len(runs))
+            copy_evidence(runs[0].folder, folder)
+        if evidence := Evidence.at(folder):
+            yield name, evidence
 
 
 @dataclass
@@ -201,7 +253,14 @@ class Program:
             work = terms.work if terms else None
             flaws = of_reference(clause.metric, self.given[str(clause.of)], work, devices)
             if flaw := next(flaws, None):
-                raise BadInput("of: {} cannot set its limit. The reference's {}", clause.of, flaw)
+                is_log = self.given[str(clause.of)].run.result.is_imported
+                how = tr(" `seatrial import LOG KEY=VALUE out=DIR` makes a folder to name instead.")
+                raise BadInput(
+                    "of: {} cannot set its limit. The reference's {}{}",
+                    clause.of,
+                    flaw,
+                    how * is_log,
+                )
             return
         if not (terms and terms.standard):
             raise BadInput("only a standard workload, unchanged, has published speeds.")
@@ -225,6 +284,7 @@ class Program:
 def _check_own(overrides: Sequence[str]) -> None:
     for override in overrides:
         key, value = key_of_override(override), override.partition("=")[2]
+        _check_is_no_clauses(override)
         is_section = value.lstrip().startswith("{") and "." not in key
         if _OF_THE_SITE.match(key) or is_section or "${" in value:
             raise BadInput("{} has no place in a contract. Give it on the command line.", override)

@@ -42,12 +42,18 @@ class Site:
     """The cluster as the command gives it."""
 
     spec: TrialSpec
-    overrides: tuple[str, ...]
+    typed: tuple[str, ...]
+    settings: tuple[str, ...]
+    """The contract's."""
     devices: int
     profile: DeviceProfile | None = None
     """Of the device, if it is known before any run."""
     is_on_paper: bool = False
     """A dry run, of devices that are not at hand."""
+
+    @property
+    def overrides(self) -> tuple[str, ...]:
+        return (*self.typed, *self.settings)
 
     @property
     def is_host(self) -> bool:
@@ -144,7 +150,7 @@ class Work:
             work=work,
             batch_per_device=None if is_run_here else each,
             standard=spec.workload.name if self._is_standard or request.departures == () else None,
-            allows_fp8=spec.train.precision == "fp8",
+            allows_fp8=spec.train.precision == "fp8" and "train.precision" in self._keys,
         )
 
     def _unsized(self) -> Request:

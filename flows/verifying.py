@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
+from seatrial.compose.spec import compose, key_of_override
 from seatrial.core.errors import BadInput, first_line
 from seatrial.core.installed import version_of
 from seatrial.core.messages import localized, message_of, tr
@@ -21,6 +22,7 @@ from seatrial.report.acceptance import print_acceptance
 from seatrial.report.certificate import certificate_html
 from seatrial.report.summary import plain_console, print_wrapped
 from seatrial.stages.acceptance import signing
+from seatrial.stages.acceptance.contract import read_contract, standard_workloads
 from seatrial.stages.acceptance.evidence import is_inside
 from seatrial.stages.acceptance.pack import (
     CERTIFICATE_FILE,
@@ -37,10 +39,14 @@ from seatrial.stages.acceptance.record import (
     RUNS_FOLDER,
     Acceptance,
     Agenda,
+    terms_key,
 )
 from seatrial.stages.acceptance.stage import judge_pack
+from seatrial.stages.importing.record import Workload
+from seatrial.stages.importing.workload import sizes_of
+from seatrial.stages.verdict.imported_terms import work_differences
 from seatrial.stages.verdict.record import VERDICT_FILE
-from seatrial.trial.inputs import git_commit
+from seatrial.trial.inputs import git_commit, possible_shapes
 
 # Another numpy or processor may sum in another order.
 _TOLERANCE, _NEAR_ZERO = 1e-6, 1e-9
@@ -120,6 +126,11 @@ def verify(
     return 0 if found.holds else 1
 
 
+def check_intact(folder: Path) -> None:
+    if alterations := _examine(folder, ()).alterations:
+        raise BadInput("The pack in {} was altered. {} Choose another out.", folder, alterations[0])
+
+
 def _check_is_finished(folder: Path, given: str) -> None:
     def has(name: str) -> bool:
         return os.path.lexists(folder / name)
@@ -196,7 +207,10 @@ def _judge_again(folder: Path, found: _Verification) -> list[str]:
         found.made_by = agenda.seatrial
         if outside := [*_paths_outside(folder, agenda)]:
             return outside
-        found.acceptance = fresh = judge_pack(folder)
+        fresh = judge_pack(folder)
+        if other := [*_other_terms(folder, agenda)]:
+            return other
+        found.acceptance = fresh
         as_written = json.loads((folder / VERDICT_FILE).read_bytes())
     except BadInput as error:
         if getattr(message_of(error), "id", "") == _NEWER_FORMAT:
@@ -220,6 +234,32 @@ def _judge_again(folder: Path, found: _Verification) -> list[str]:
     if page in pages:
         return []
     return [tr("{} is not the certificate of this verdict and evidence.", CERTIFICATE_FILE)]
+
+
+def _other_terms(folder: Path, agenda: Agenda) -> Iterator[str]:
+    """A standard workload is what this installation ships, whatever the agenda says of it."""
+    contract = read_contract(folder / CONTRACT_FILE)
+    trained = {x.workload for x in contract.clauses if x.metric.kind != "exam"}
+    is_exam = {
+        terms_key(x.workload, x.devices) for x in contract.clauses if x.metric.kind == "exam"
+    }
+    for key, terms in agenda.workloads.items():
+        name, _, devices = key.rpartition("@")
+        if name not in trained or (key in is_exam and not terms.work.shape):
+            continue
+        is_sound = terms.work.shape and terms.work.seq_len
+        if is_sound and name in standard_workloads():
+            spec = compose([f"workload={name}"])
+            each, shipped = spec.workload.batch_per_device, possible_shapes(spec)[0]
+            batch = each * int(devices) if each and devices.isdecimal() else spec.train.global_batch
+            work = Workload(seq_len=spec.train.seq_len, sizes=sizes_of(shipped), shape=shipped)
+            is_batch = terms.work.global_batch == batch or (each and terms.batch_per_device == each)
+            is_sound = (
+                terms.standard == name and is_batch and not any(work_differences(work, terms.work))
+            )
+        own = map(key_of_override, contract.workloads.get(name, ()))
+        if not is_sound or (terms.allows_fp8 and "train.precision" not in own):
+            yield tr("{} has other terms for the workload {} than the contract.", AGENDA_FILE, name)
 
 
 def _paths_outside(folder: Path, agenda: Agenda) -> Iterator[str]:

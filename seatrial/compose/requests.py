@@ -89,7 +89,7 @@ def _filling(spec: TrialSpec, found: Placement, typed: set[str]) -> Iterator[str
     ranks = (nodes - launcher.spares * (nodes > 1)) * (each or 1)
     if spec.plan.choose:
         yield from [] if "plan.devices" in typed else [f"plan.devices={ranks}"]
-    elif not is_sized:
+    elif not (is_sized or spec.workload.is_twin):  # a twin takes the ranks that share its batch
         yield f"parallel.dp={max(layout.dp, ranks // (layout.ranks // layout.dp))}"
 
 

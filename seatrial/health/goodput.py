@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from seatrial.core.events import (
     Event,
@@ -119,6 +119,12 @@ class GoodputTracker:
             if span.is_steady and span.item not in NOT_STEADY:
                 totals[span.item] += span.seconds
         return dict(totals)
+
+    def steady_seconds_after(self, step: int) -> float:
+        """Those since that step, which a planned stop with no later checkpoint gives up."""
+        later = [*takewhile(lambda span: not 0 < span.step <= step, reversed(self.spans))]
+        since = dropwhile(lambda span: not span.step, later)
+        return sum(one.seconds for one in since if one.is_steady and one.item not in NOT_STEADY)
 
     def _step(self, event: Step) -> None:
         first = len(self.spans)

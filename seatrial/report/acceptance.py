@@ -67,7 +67,8 @@ def print_acceptance(acceptance: Acceptance, folder: Path) -> None:
         not_shown.append(tr("The certificate lists {} more.", more))
     _print_list(console, tr("What was not shown"), not_shown)
     console.print()
-    console.print(localized("Certificate: {}", folder / REPORT_FILE), soft_wrap=True)
+    page = tr("{} in {}", REPORT_FILE, folder) if folder.is_file() else folder / REPORT_FILE
+    console.print(localized("Certificate: {}", page), soft_wrap=True)
 
 
 def _print_clauses(console: Console, rows: Sequence[ClauseRow]) -> None:

@@ -12,6 +12,8 @@ from seatrial.stages.acceptance.record import Acceptance, Judged
 BLANK = "-"
 _DIGITS = 4
 _MOST_NAMED = 8
+_MOST_SETTINGS = 4
+_OF_A_TEST = ("screen", "doctor", "drill", "faults", "checkpoint", "eval", "log.", "device")
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,12 @@ def departures(acceptance: Acceptance) -> list[str]:
     found = []
     if hosts := len(acceptance.excluded):
         found.append(ngettext("{} host was left out.", "{} hosts were left out.", hosts))
-    if settings := len(acceptance.overrides):
-        found.append(
-            ngettext(
-                "{} setting came from outside the contract.",
-                "{} settings came from outside the contract.",
-                settings,
-            )
-        )
+    if settings := acceptance.overrides:
+        # Those that loosen a test come first.
+        first = sorted(settings, key=lambda one: not one.lstrip("+~").startswith(_OF_A_TEST))
+        named = ", ".join(one[:39] + "…" if one[40:] else one for one in first[:_MOST_SETTINGS])
+        more = tr(" And {:,} more.", len(first) - _MOST_SETTINGS) * (len(first) > _MOST_SETTINGS)
+        found.append(tr("Set outside the contract: {}.", named) + more)
     return found
 
 

@@ -126,7 +126,8 @@ def check_placement(request: Request) -> None:
         )
     if spec.multirun.parallel > 1:
         raise BadInput("launcher=external runs one job at a time. Set multirun.parallel=1.")
-    if {"train", "posttrain"} & set(request.stages) and not spec.plan.choose:
+    may_leave_idle = spec.plan.choose or spec.workload.is_twin
+    if {"train", "posttrain"} & set(request.stages) and not may_leave_idle:
         started = spec.cluster.offered_nodes * found.processes_a_node
         ranks = spec.parallel.ranks
         if ranks < started or spec.cluster.nodes_for(ranks) < spec.cluster.offered_nodes:

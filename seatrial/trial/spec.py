@@ -47,6 +47,10 @@ class WorkloadSpec(Spec):
     batch_per_device: Count | None = None
     """Sequences a step for each device. Unset: `train.global_batch` is the same on any number."""
 
+    @property
+    def is_twin(self) -> bool:
+        return bool(self.name and not self.batch_per_device)
+
 
 class ScheduledRun(Spec):
     cron: str | None = None

@@ -3,9 +3,14 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import special
+from scipy import special, stats
 
-from seatrial.core.distributions import binomial_at_least, poisson_at_least, t_quantile
+from seatrial.core.distributions import (
+    binomial_at_least,
+    median_interval,
+    poisson_at_least,
+    t_quantile,
+)
 
 
 @given(st.floats(1, 1e4), st.sampled_from([0.95, 0.975, 0.9995]))
@@ -35,3 +40,10 @@ def test_the_ends_are_certain_and_nonsense_is_nan():
     assert poisson_at_least(0, 0) == 1
     nonsense = (t_quantile(0, 0.95), t_quantile(math.nan, 0.95), binomial_at_least(1, 2, math.nan))
     assert all(map(math.isnan, (*nonsense, poisson_at_least(1, math.nan))))
+
+
+@pytest.mark.parametrize("count", [3, 5, 6, 9, 20, 50])
+def test_the_medians_interval_is_scipys(count):
+    samples = [(7 * n) % 53 for n in range(count)]
+    theirs = stats.quantile_test(samples).confidence_interval(0.95)
+    assert median_interval(samples) == [end for end in theirs if not math.isnan(end)]

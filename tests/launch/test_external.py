@@ -15,6 +15,7 @@ from seatrial.launch import external
 from seatrial.launch.placement import placement
 from seatrial.launch.spec import Cluster, LauncherSpec
 from seatrial.trial.preflight import check_placement
+from seatrial.trial.sizing import sized
 
 TORCHRUN = "RANK=11 WORLD_SIZE=16 LOCAL_WORLD_SIZE=8 LOCAL_RANK=3 MASTER_PORT=1234"
 SRUN = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2"
@@ -166,3 +167,9 @@ def test_torchruns_two_processes_train_one_model(tmp_path):
     assert (done.returncode, done.stdout.count("OK on")) == (0, 1), done.stderr
     (run,) = tmp_path.glob("runs/*")
     assert result_in(run)["environment"]["ranks"] == "2"
+
+
+def test_a_twin_takes_only_the_ranks_that_share_its_batch(started):
+    request = sized(started("RANK=0 WORLD_SIZE=24", "launcher=external", "workload=dense_8b_tiny"))
+    check_placement(request)
+    assert (request.spec.launcher.nodes, request.spec.parallel.dp) == (24, 16)

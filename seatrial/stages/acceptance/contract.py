@@ -25,7 +25,8 @@ DEFAULT_SHARE = 0.95
 MOST_KIB, MOST_CLAUSES, MOST_HOURS, _MOST_DEVICES = 256, 200, 24 * 90, 2**20
 _MOST_SHARE, _MOST_TEXT, _MOST_OVERRIDES = 10, 1000, 200
 
-_TOP = ("format", "cluster", "buyer", "vendor", "device", "devices", "workloads", "clauses")
+_TEXTS = ("format", "cluster", "buyer", "vendor", "device", "devices")
+_TOP = (*_TEXTS, "settings", "workloads", "clauses")
 _OF_A_CLAUSE = (
     *("metric", "workload", "at_least", "at_most", "unit"),
     *("of", "from", "hours", "minutes", "devices"),
@@ -41,6 +42,7 @@ _BOUNDS: tuple[Bound, ...] = ("at_least", "at_most")
 _HOURS = {"h": 1, "hour": 1, "hours": 1, "min": 1 / 60, "s": 1 / 3600, "d": 24, "days": 24}
 _QUANTITY = re.compile(r"([+-]?[\d.,][\d.,_ ]*(?:[eE][+-]?\d+)?(?:[kK万](?!\S))?)\s*(.*)", re.S)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?\s*[kK万]?")
+_WIDE_COLON = re.compile(r"^[ \t{-]*[A-Za-z_]+[ \t]*：", re.MULTILINE)
 _NAME = re.compile(r"[^\W_][\w.-]{0,63}")
 
 
@@ -65,6 +67,8 @@ class Contract:
     cluster: str
     clauses: tuple[Clause, ...]
     workloads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    settings: tuple[str, ...] = ()
+    """Overrides for every run, such as the screen's limits."""
     buyer: str = ""
     vendor: str = ""
     device: str | None = None
@@ -94,13 +98,20 @@ def parse_contract(content: bytes, name: str) -> Contract:
             raise BadInput("it is over {} KiB. Give the contract's YAML.", MOST_KIB)
         if DAMAGE in (text := decoded(content)):
             raise BadInput("it is damaged. Save it again as UTF-8.")
+        if wide := _WIDE_COLON.search(text):
+            line = text.count("\n", 0, wide.end()) + 1
+            raise BadInput("line {}: {}", line, tr("Put a plain colon and a space after each key."))
         # Every value stays text, so that YAML makes no 010 an 8, and no `no` a truth value.
         if not (root := yaml.compose(text, yaml.BaseLoader)):
             raise BadInput("it is empty. `seatrial accept --dry-run` writes one to start from.")
         return _contract(root, content)
-    except yaml.YAMLError as error:
-        raise BadInput("{} cannot be read: {}", name, " ".join(str(error).split())) from None
-    except (NotText, RecursionError) as error:
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise BadInput(
+            "{}: line {} is not YAML: {}. Indent with spaces, and check its colons and brackets.",
+            *(name, line, error.problem),
+        ) from None
+    except (NotText, RecursionError, yaml.YAMLError) as error:
         raise BadInput("{} cannot be read: {}", name, first_line(error)) from None
     except BadInput as error:
         raise BadInput("{}: {}", name, error) from None
@@ -108,7 +119,7 @@ def parse_contract(content: bytes, name: str) -> Contract:
 
 def _contract(root: yaml.Node, content: bytes) -> Contract:
     entries = _entries(root, _TOP)
-    texts = {key: _text(node) for key, node in entries.items() if key not in _TOP[-2:]}
+    texts = {key: _text(node) for key, node in entries.items() if key in _TEXTS}
     if texts.get("format", "1") != "1":
         raise BadInput("it has format {}, and this seatrial reads 1. Upgrade it.", texts["format"])
     if (device := texts.get("device")) and not shipped_name(device):
@@ -121,9 +132,10 @@ def _contract(root: yaml.Node, content: bytes) -> Contract:
     clauses = [_clause(number, node, workloads) for number, node in enumerate(listed.value, 1)]
     return Contract(
         content=content,
-        cluster=texts.get("cluster", ""),
+        cluster=texts.get("cluster") or tr("an unnamed cluster"),
         clauses=tuple(_with_workloads(clauses)),
         workloads=workloads,
+        settings=_overrides("settings", entries["settings"]) if "settings" in entries else (),
         buyer=texts.get("buyer", ""),
         vendor=texts.get("vendor", ""),
         device=shipped_name(device) if device else None,
@@ -136,11 +148,15 @@ def _workloads(node: yaml.Node | None) -> Iterator[tuple[str, tuple[str, ...]]]:
         with _at(listed):
             if not _NAME.fullmatch(name):
                 raise BadInput("name the workload {} with letters, digits and _.", name)
-            items = listed.value if isinstance(listed, yaml.SequenceNode) else None
-            is_text = items is not None and all(isinstance(x, yaml.ScalarNode) for x in items)
-            if items is None or not is_text or len(items) > _MOST_OVERRIDES:
-                raise BadInput("give {} a list of overrides, such as [model=llama_1b].", name)
-        yield name, tuple(map(_text, items))
+        yield name, _overrides(name, listed)
+
+
+def _overrides(name: str, node: yaml.Node) -> tuple[str, ...]:
+    is_list = isinstance(node, yaml.SequenceNode) and len(node.value) <= _MOST_OVERRIDES
+    with _at(node):
+        if not (is_list and all(isinstance(one, yaml.ScalarNode) for one in node.value)):
+            raise BadInput("give {} a list of overrides, such as [model=llama_1b].", name)
+    return tuple(map(_text, node.value))
 
 
 def _clause(number: int, node: yaml.Node, workloads: Mapping[str, object]) -> Clause:
@@ -193,6 +209,10 @@ def _limit(metric: Metric, texts: Mapping[str, str]) -> tuple[Bound, float]:
         raise BadInput("give the clause either at_least or at_most.")
     typed, unit = texts[bound := bounds[0]], "%" if is_share else metric.unit
     number, own = _quantity(typed, bound)
+    if unit in ("tokens/s", "pictures/s") and re.match(
+        r"[1-9]\d{0,2}\.\d{3}(?![\d.eEkK万])", typed
+    ):
+        raise BadInput("the point in {} may or may not part thousands. Leave it out.", typed)
     if own and texts.get("unit", own) != own:
         raise BadInput("{} has the unit {}, and unit says {}. Keep one.", typed, own, texts["unit"])
     own = own or texts.get("unit", "")
@@ -222,7 +242,8 @@ def _factor(unit: str, units: Mapping[str, float], what: str) -> float:
 
 def _quantity(typed: str, key: str) -> tuple[float, str]:
     """A number, and the unit after it."""
-    if not (found := _QUANTITY.fullmatch(unicodedata.normalize("NFKC", typed))):
+    found = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", typed))
+    if not found or any(unicodedata.category(char) == "No" for char in typed):  # 10⁴ is not 104
         raise BadInput("{} is {!r}. Give a number.", key, typed)
     digits = found[1].strip()
     number = parse_number(digits, key, "." if _THOUSANDS.fullmatch(digits) else None)

@@ -9,7 +9,8 @@ import numpy as np
 from seatrial.backends.profiles import find_profile, shipped_name
 from seatrial.core.messages import tr
 from seatrial.stages.acceptance.contract import Clause, Contract
-from seatrial.stages.acceptance.figures import Evidence
+from seatrial.stages.acceptance.figures import Evidence, Figure
+from seatrial.stages.acceptance.logged import STEADY_SECONDS
 from seatrial.stages.acceptance.metrics import BAD_STEPS, CORRUPTIONS, NUMERICS, Metric
 from seatrial.stages.acceptance.record import Terms
 from seatrial.stages.importing.record import Workload
@@ -115,6 +116,10 @@ def against_contract(
         elif had < devices or metric.kind != "screen":  # spares are screened too
             words = tr("The clause is for {:,} devices, and the run had {:,}.", devices, had)
             yield Doubt(words, may_fail=metric.is_count and had < devices)
+    fewest = evidence.history.fewest_devices if evidence.history else None
+    if fewest and devices and fewest < devices == run.devices:
+        words = tr("Some of its steps were on only {:,} devices. Add launcher.spares.", fewest)
+        yield Doubt(words, may_fail=metric.is_count)
     if contract.device and (other := _other_device(contract.device, evidence)):
         name = find_profile(contract.device).name
         yield Doubt(tr("The contract is for the {}, and the run had the {}.", name, other))
@@ -146,7 +151,7 @@ def _other_device(promised: str, evidence: Evidence) -> str | None:
 def hours_of(metric: Metric, evidence: Evidence) -> float:
     if metric.kind == "screen":
         return evidence.screen.minutes / 60 if evidence.screen else 0.0
-    steady = evidence.figures.get("stability/steady_seconds")
+    steady = evidence.figures.get(STEADY_SECONDS)
     return steady.value / 3600 if steady else 0.0
 
 
@@ -195,11 +200,11 @@ def _upsets(clause: Clause, contract: Contract, evidence: Evidence) -> Iterator[
         for one in contract.clauses
         if (one.workload, one.given, bool(one.hours)) == same_run and one.bound == "at_most"
     }
-    names = [CORRUPTIONS, BAD_STEPS, "stability/isolated_devices"]
+    names = [CORRUPTIONS, BAD_STEPS]
     names += ["stability/failed_checkpoints"] * metric.name.startswith("stability/")
     for name in (name for name in names if name not in judged):
-        if (count := evidence.figures.get(name)) and count.value:
-            yield tr("The run had {}={:g}, which no clause allows for.", name, count.value)
+        if count := max(evidence.figures.get(name, Figure(0)).value, run.metrics.get(name, 0)):
+            yield tr("The run had {}={:g}, which no clause allows for.", name, count)
 
 
 def of_reference(

@@ -1,6 +1,6 @@
 """A run's figures with their intervals, worked out again from its raw steps, events and readings.
 
-Nothing here is taken from `result.json`, but for what an imported log gave beside its steps.
+`result.json` says where those are, and gives no figure but a logged collective's latency.
 """
 
 import math
@@ -26,7 +26,8 @@ from seatrial.evaluation.metrics import over_questions, over_subjects
 from seatrial.files.tables import read_table
 from seatrial.health.faults import Receipt
 from seatrial.health.goodput import DATA_WAIT, KEPT
-from seatrial.stages.acceptance.metrics import BAD_STEPS, CORRUPTIONS, NODES_FAILED, STEADY
+from seatrial.stages.acceptance.logged import logged_stability
+from seatrial.stages.acceptance.metrics import CORRUPTIONS, NODES_FAILED, STEADY
 from seatrial.stages.doctor.profile import DoctorSpec
 from seatrial.stages.doctor.stage import diagnose
 from seatrial.stages.drill import RECEIPTS_FOLDER, drill_metrics, seconds_to_notice
@@ -225,20 +226,13 @@ def _stability(evidence: Evidence) -> _Figures:
 
 def _logged_stability(run: ImportedRun) -> _Figures:
     """A log has no injected faults, so its recoveries are those of real ones."""
-    if not run.steps:
-        return
-    figures = {x: Figure(value) for x, value in run.metrics.items() if x.startswith("stability/")}
-    if BAD_STEPS in figures:
-        figures[BAD_STEPS] = Figure(run.bad_steps)
-    kinds = [restart.kind for restart in run.record.restarts]
+    unexplained = sum(restart.kind == "unexplained" for restart in run.record.restarts)
     why = tr(
         "The log does not say why it restarted. If that was meant, set log.stops_planned=true."
     )
-    figures["stability/restarts"] = Figure(len(kinds))
-    figures["stability/interruptions"] = Figure(kinds.count("unplanned")).or_else(
-        len(kinds) - kinds.count("planned"), why
-    )
-    yield from figures.items()
+    for name, value in logged_stability(run).items() if run.steps else ():
+        is_open = name == "stability/interruptions"
+        yield name, Figure(value).or_else(value + unexplained * is_open, why)
 
 
 def _drill(evidence: Evidence) -> _Figures:
@@ -345,6 +339,9 @@ def ratio_of(ours: Figure, theirs: Figure) -> Figure:
     """Two runs err independently, so their errors add as squares."""
     value = ours.value / theirs.value
     others = tuple((other / theirs.value, why) for other, why in ours.others)
+    others += tuple(
+        (ours.value / x, tr("Of the reference: {}", why)) for x, why in theirs.others if x
+    )
     if ours.low is None and theirs.low is None:
         return Figure(value, others=others)
     (our_down, our_up), (their_down, their_up) = _log_widths(ours), _log_widths(theirs)

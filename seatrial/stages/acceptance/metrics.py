@@ -87,6 +87,7 @@ _ALL = [
     _count(BAD_STEPS, "train", tr("steps with a NaN or a zero loss")),
     _count("stability/loss_spikes", "train", tr("loss spikes")),
     _count("stability/stragglers", "train", tr("stragglers"), is_timed=True),
+    _count("stability/isolated_devices", "train", tr("isolated devices")),
     _count("stability/device_alarms", "train", tr("device alarms")),
     _count("stability/failed_checkpoints", "train", tr("failed checkpoints")),
     Metric("stability/recovery_seconds", "drill", tr("mean recovery from an injected fault"), "s"),

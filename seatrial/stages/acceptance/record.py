@@ -1,5 +1,6 @@
 """A pack's own records: `agenda.json`, what was to be run, and `verdict.json`, what it showed."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -90,6 +91,24 @@ class Inventory(Record):
     date: str
     nodes: dict[str, Counters]
     """By the name that the launcher knows."""
+    gone: list[str] = []
+    """Those that a resumed acceptance no longer had."""
+    changed: list[str] = []
+    """Those that joined, or had a part replaced, after the first run had begun."""
+
+    def new_among(self, nodes: Mapping[str, Counters]) -> list[str]:
+        def serials(node: Counters) -> set[str]:
+            return {part.serial for part in node.parts}
+
+        known = self.nodes
+        return [
+            x for x, now in nodes.items() if x not in known or serials(known[x]) != serials(now)
+        ]
+
+    def followed_by(self, nodes: dict[str, Counters], date: str) -> "Inventory":
+        changed = [*dict.fromkeys([*self.changed, *self.new_among(nodes)])]
+        gone = [name for name in self.nodes if name not in nodes]
+        return Inventory(date=date, nodes=self.nodes | nodes, gone=gone, changed=changed)
 
 
 class Judged(Record):
@@ -159,7 +178,7 @@ class Acceptance(WithMessages):
     format: Literal[1] = 1
     kind: Literal["acceptance"] = "acceptance"
     verdict: Answer
-    cluster: str
+    cluster: Translatable
     buyer: str = ""
     vendor: str = ""
     device: str = ""

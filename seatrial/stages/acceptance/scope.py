@@ -7,17 +7,29 @@ from seatrial.stages.acceptance.causes import named_by
 from seatrial.stages.acceptance.contract import Contract
 from seatrial.stages.acceptance.figures import Evidence
 from seatrial.stages.acceptance.metrics import NUMERICS
-from seatrial.stages.acceptance.record import Agenda, Inventory, Judged
+from seatrial.stages.acceptance.record import Agenda, Host, Inventory, Judged
 from seatrial.stages.verdict.reliability import RULE_OF_THREE, span_of
 
 _OF_THE_SITE = ("backend", "launcher", "home", "out", "experiment", "accept.", "report.")
 _TOLD = ("straggler", "device_alarm", "failed_checkpoint", "damaged_checkpoint")
 
 
-def remarks(clauses: Sequence[Judged], runs: Sequence[Evidence]) -> list[str]:
+def remarks(
+    clauses: Sequence[Judged], runs: Sequence[Evidence], inventory: Inventory | None
+) -> list[str]:
     """Faults of the cluster that no clause has reported."""
     said = " ".join(clause.cause + clause.detail for clause in clauses)
-    found = (text for one in runs for text in _faults_in(one, said))
+    found = [text for one in runs for text in _faults_in(one, said)]
+    if inventory and (changed := inventory.changed):
+        named = ", ".join(changed[:5]) + ", …" * (len(changed) > 5)
+        found.insert(
+            0,
+            tr(
+                "These nodes joined or were repaired after a stop: {}. Training that had "
+                "ended was not repeated.",
+                named,
+            ),
+        )
     return [text for text in dict.fromkeys(found) if text and text not in said]
 
 
@@ -46,7 +58,7 @@ def not_shown(
     agenda: Agenda,
     clauses: Sequence[Judged],
     runs: Mapping[str, Evidence],
-    inventory: Inventory | None,
+    hosts: Sequence[Host],
 ) -> Iterator[str]:
     """`runs` are the cluster's own, by name."""
     if given := [str(clause.number) for clause in contract.clauses if clause.given]:
@@ -77,8 +89,7 @@ def not_shown(
         elif clause.metric.startswith("eval/") and run.result.is_demo_exam:
             yield tr("The exam was the demo's, which says nothing of a real one.")
     yield from (why for one in runs.values() if one.screen for why in one.screen.unjudged)
-    nodes = inventory.nodes.values() if inventory else ()
-    if not any(part.serial for node in nodes for part in node.parts):
+    if not any(host.serials for host in hosts):
         yield tr("No serial number was read, so nothing ties these figures to particular parts.")
 
 

@@ -53,9 +53,9 @@ def judge_pack(folder: Path) -> Acceptance:
     references = {one.reference for one in agenda.clauses} - {one.run for one in agenda.clauses}
     own = {name: one for name, one in runs.items() if name not in references}
     facts = [one.run.result.environment for one in own.values()]
-    found = next(
-        (one["device"] for one in facts if one.get("device", "remote nodes") != "remote nodes"), ""
-    )
+    hosts = hosts_of(inventory, [*own.values()])
+    named = [*(host.device for host in hosts), *(one.get("device") for one in facts)]
+    found = next(filter(None, named), "")
     return Acceptance(
         verdict=worst(clause.outcome for clause in clauses),
         cluster=contract.cluster,
@@ -68,11 +68,11 @@ def judge_pack(folder: Path) -> Acceptance:
         seatrial=agenda.seatrial,
         contract_sha256=hashlib.sha256(contract.content).hexdigest(),
         clauses=clauses,
-        remarks=[*remarks(clauses, [*own.values()])],
-        not_shown=[*dict.fromkeys(not_shown(contract, agenda, clauses, own, inventory))],
+        remarks=[*remarks(clauses, [*own.values()], inventory)],
+        not_shown=[*dict.fromkeys(not_shown(contract, agenda, clauses, own, hosts))],
         overrides=bearing_overrides(agenda),
         runs=[*_summaries(agenda, runs)],
-        hosts=hosts_of(inventory, [*own.values()]),
+        hosts=hosts,
         excluded=[*dict.fromkeys(_excluded(own))],
         versions={key: one[key] for one in reversed(facts) for key in _SOFTWARE if key in one},
     )

@@ -45,6 +45,9 @@ class RunHistory:
         self.finished: Finished | None = None
         self.joined: Joined | None = None
         self.ready: Ready | None = None
+        self.fewest_devices: int | None = None
+        """On which it took a step."""
+        self.committed_step = 0
         self.tensor_gib: float | None = None
         self.attempts = self.resumed_from_step = self.rollbacks = self.isolations = 0
         self.alarms: list[Warned] = []
@@ -87,6 +90,8 @@ class RunHistory:
             case Step():
                 self.steps.append(event)
                 self.spikes.add(event.loss)
+                if devices := self.joined and self.joined.devices:
+                    self.fewest_devices = min(devices, self.fewest_devices or devices)
             case Validated():
                 self.validations[event.step] = event.loss
                 self.mismatched_loss = event.mismatched_loss
@@ -100,6 +105,7 @@ class RunHistory:
                 self.stalls.append(event.seconds)
             case Committed():
                 self.writes.append(event.seconds)
+                self.committed_step = event.step
             case Warned() if event.alarm:
                 self.alarms.append(event)
             case Isolated() if event.rank is not None:

@@ -183,7 +183,9 @@ def _supervise(job: TrainJob, cluster: Cluster, out: Path, reporter: _Reporter, 
     saving, history = job.checkpointing, reporter.history
 
     def steady_seconds() -> float:
-        return sum(history.time.steady_seconds.values())
+        """Those that no rewinding can take back."""
+        unsaved = history.time.steady_seconds_after(history.committed_step)
+        return max(0.0, sum(history.time.steady_seconds.values()) - unsaved)
 
     if not (saving and saving.durable):
         supervise(job, cluster, out, reporter.listen, steady_seconds=steady_seconds)

@@ -193,3 +193,23 @@ def test_batches_from_a_hard_domain_are_no_spikes_and_hide_none():
     for loss in losses.tolist():
         counter.add(loss)
     assert (counter.count, counter.hard_batches) == (11, 20)
+
+
+def test_the_steady_time_that_a_soak_counts_on_survives_a_stop_that_did_not_save():
+    history = RunHistory([Launched(time=0), Ready(time=0, step=0)])
+    for event in [*(step(n, at=n) for n in range(1, 21)), Exited(time=20)]:
+        history.add(event)
+    counted = sum(history.time.steady_seconds.values()) - history.time.steady_seconds_after(12)
+    for event in (Launched(time=90), Ready(time=95, step=12)):
+        history.add(event)
+    assert counted == sum(history.time.steady_seconds.values()) == 12 - 3
+
+
+@pytest.mark.parametrize(("last_loss", "status"), [(0.1, "ok"), (9.0, "diverged")])
+def test_a_soak_that_learnt_its_data_by_heart_has_not_diverged(last_loss, status):
+    steps = [step(1, at=1, loss=5), *(step(n, at=n, loss=last_loss) for n in (2, 3, 4))]
+    end = [
+        Validated(time=4, step=4, loss=12, seconds=0),
+        Finished(status="ok", is_by_the_clock=True),
+    ]
+    assert RunHistory([Launched(time=0), Ready(time=0, step=0), *steps, *end]).status == status
