@@ -97,8 +97,8 @@ def take_inventory(state: UnderWay) -> None:
     write_atomically(file, inventory.model_dump_json(indent=1))
 
 
-@task(name="run")
 def run_job(state: UnderWay, planned: Planned) -> None:
+    """As a subflow."""
     job, folder, site = planned.job, state.work / planned.job.name, state.program.site
     if has_ended(folder):
         return

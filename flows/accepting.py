@@ -49,7 +49,10 @@ from seatrial.stages.acceptance.record import (
     Agenda,
 )
 from seatrial.stages.acceptance.stage import evidence_in, judge_pack
+from seatrial.stages.doctor.profile import DoctorSpec
+from seatrial.stages.doctor.stage import examine
 from seatrial.stages.screen.stage import read_counters
+from seatrial.stages.train.setup import precision_for
 from seatrial.stages.verdict.record import VERDICT_FILE
 from seatrial.trial.folder import locked
 from seatrial.trial.spec import TrialSpec
@@ -57,6 +60,7 @@ from seatrial.trial.steps import profile_to_plan_for
 
 WORK_FOLDER = "accept"
 """In the home. The runs are made there, since they hold weights and text."""
+_A_GLANCE = DoctorSpec(seconds=0.01)
 _MAY_CHANGE = re.compile(
     r"launcher(?!\.env)|home|accept\.|report\.|faults\.(max_restarts|start_seconds)"
 )
@@ -130,6 +134,8 @@ def _accept(file: str | None, overrides: Sequence[str], is_dry: bool) -> tuple[i
         given = dict(given_runs(contract, users_path(file or "").parent, site, work, scratch))
         program = Program(site, contract, given)
         program.check_jobs(work)
+        if program.jobs and not is_dry:
+            stack.enter_context(services_for(requests_for("run", site.overrides)[0]))
         if program.jobs and not site.profile and (profile := _found_profile(site, is_dry)):
             program = program.with_profile(profile)
         agenda = _agenda_of(program, own_id, earlier)
@@ -140,7 +146,6 @@ def _accept(file: str | None, overrides: Sequence[str], is_dry: bool) -> tuple[i
         stack.enter_context(locked(work))
         _open(out, work, program, agenda)
         if program.jobs:
-            stack.enter_context(services_for(requests_for("run", site.overrides)[0]))
             stack.enter_context(orchestrated(own_id))
             agenda = acceptance(UnderWay(program, agenda, out, work, again))
         _seal(out, work, agenda, site)
@@ -159,6 +164,10 @@ def _has_more_to_run(earlier: Agenda, work: Path, site: Site) -> bool:
 def _found_profile(site: Site, is_dry: bool) -> DeviceProfile | None:
     """Where neither the contract nor the command names the device. A dry run starts no node."""
     spec = site.spec
+    if spec.cluster.is_this_machine and site.is_host:  # only the durations rest on it
+        with tempfile.TemporaryDirectory() as folder:
+            precision = precision_for(spec.train, spec.cluster)
+            return examine(_A_GLANCE, spec.cluster, 2, Path(folder), precision=precision).profile
     if spec.cluster.is_this_machine:
         return profile_to_plan_for(spec, say)
     if is_dry or site.is_host:

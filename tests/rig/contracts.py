@@ -10,6 +10,7 @@ from seatrial.core.results import Result
 from seatrial.core.writing import write_csv
 from seatrial.flows.accepting import accept_anywhere
 from seatrial.stages.acceptance.record import Acceptance
+from seatrial.stages.train.history import RunHistory
 from seatrial.stages.verdict.reference import REFERENCES
 
 SPEED = "train/sustained_tokens_per_s_per_device"
@@ -44,7 +45,7 @@ def twins_run(folder, seconds=1.0, waits=0.0, after=None, devices=8, status="ok"
         clock += taken
         fields = {"step": step, "loss": 5 / step**0.2, "seconds": taken, "data_seconds": waited}
         told.append(events.Step(time=clock, grad_norm=1, lr=1e-3, **fields))
-        rows.append([*fields.values(), int(step > 3)])
+        rows.append([*fields.values()])
         for one in (after or {}).get(step, ()):
             clock += getattr(one, "seconds", 0) if isinstance(one, events.Event) else one
             told += (
@@ -55,6 +56,8 @@ def twins_run(folder, seconds=1.0, waits=0.0, after=None, devices=8, status="ok"
     for rank, own in ((None, [events.Launched(time=0)]), (0, told)):
         lines = "".join(one.model_dump_json() + "\n" for one in own)
         events.event_file(folder / "train", 1, rank).write_text(lines)
+    timed = {one.step for one in RunHistory(told).warm_steps}
+    rows = [[*row, int(row[0] in timed)] for row in rows]
     write_csv(
         folder / "train/steps.csv", ["step", "loss", "seconds", "data_seconds", "timed"], rows
     )

@@ -207,7 +207,8 @@ def test_a_reference_that_waited_for_data_flatters_nobody(judge, tmp_path):
 def test_an_agenda_cannot_redefine_a_standard_workload(judge, tmp_path):
     (tmp_path / "job.log").write_text(header() + lines())
     assert judge(f"{FAST}, workload: dense_70b, from: job.log").outcome == "inconclusive"
-    assert verify(str(pack := tmp_path / "pack0")) == 0
+    pack = tmp_path / "pack0"
+    assert verify(str(pack)) == 0
     agenda = json.loads((pack / "agenda.json").read_bytes())
     logged = json.loads(next(pack.glob("runs/*/import/record.json")).read_bytes())["workload"]
     agenda["workloads"]["dense_70b@any"] = {"work": logged}
