@@ -122,10 +122,14 @@ $(VENV)/.bench: $(VENV)/.installed
 
 install: $(VENV)/.installed
 
+# Compiling every installed file takes longer than compiling those that are imported, where Python
+# may keep what it compiles.
+COMPILE := $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
+
 # torch goes first: asked for by another package, it would arrive unpinned and gigabytes large.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The pinned versions need Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(COMPILE) -c constraints.txt torch
+	$(BIN)/pip install --quiet $(COMPILE) -c constraints.txt --editable '.[dev]'
 	touch $@

@@ -66,9 +66,17 @@ def task(name: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     def make(body: Callable[..., Any]) -> Callable[..., Any]:
         from prefect import Task
         from prefect.cache_policies import NO_CACHE
+        from prefect.context import TagsContext
 
         # Prefect's cache keys miss changed code and changed files. The store does the caching.
-        return Task(body, name, cache_policy=NO_CACHE, persist_result=False, retries=0)
+        made = Task(body, name, cache_policy=NO_CACHE, persist_result=False, retries=0)
+
+        def untagged(*args: object, **kwargs: object) -> object:
+            """A tag costs a write to the server, which SQLite refuses while it stores events."""
+            with TagsContext(current_tags=set()):
+                return made(*args, **kwargs)
+
+        return untagged
 
     return lambda function: _managed(make, function)
 
