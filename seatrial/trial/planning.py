@@ -15,7 +15,8 @@ from seatrial.core.spec import Precision
 from seatrial.core.updates import Notice, Sink
 from seatrial.distributed.layout import Layout, check_layout, micro_batch_for
 from seatrial.stages.doctor.stage import every_device
-from seatrial.stages.plan.estimate import Estimate, budget_metrics, estimate, run_goodput
+from seatrial.stages.plan.budget import budget_findings, run_goodput
+from seatrial.stages.plan.estimate import Estimate, estimate
 from seatrial.stages.plan.machine import efficiency_for
 from seatrial.stages.plan.search import Problem
 from seatrial.stages.plan.stage import NothingFits, Planned, describe, machine_of, search
@@ -252,6 +253,6 @@ def _finished(spec: TrialSpec, found: list[Estimate], out: Path, sink: Sink) -> 
         sink(Notice(tr("The plan prices attention in full. Masked documents make a step shorter.")))
     if not spec.plan.tokens:
         return planned
-    mtbf_hours = spec.projection.device_mtbf_hours
-    budget = budget_metrics(planned.best, spec.plan.tokens, spec.plan, spec.energy, mtbf_hours)
-    return Planned(planned.best, planned.findings | Findings(modelled=budget))
+    specs = (spec.plan, spec.energy, spec.projection)
+    budget = budget_findings(planned.best, *specs, (1.0, 1.0), out, sink)
+    return Planned(planned.best, planned.findings | budget)

@@ -19,7 +19,8 @@ from seatrial.distributed.mesh import Axis, Split
 from seatrial.model.attention import Positions
 from seatrial.model.decoder import Block, Decoder
 from seatrial.model.experts import RoutingRecord
-from seatrial.stages.plan.estimate import estimate, layer_activations, run_goodput
+from seatrial.stages.plan.budget import run_goodput
+from seatrial.stages.plan.estimate import estimate, layer_activations
 from seatrial.stages.plan.machine import Efficiency, Machine
 from seatrial.stages.plan.runs import read_runs
 from seatrial.stages.plan.spec import PlanSpec
