@@ -19,6 +19,7 @@ from rig.data import REPOSITORY, write_corpus
 from rig.hosts import namespace
 from seatrial import api
 from seatrial.compose import compose
+from seatrial.flows.verifying import verify
 from seatrial.stages.data.stage import prepare_data
 from seatrial.trial.inputs import exam_probes
 
@@ -155,11 +156,16 @@ def test_fp8_trains_on_the_bundles_torchao_or_says_that_it_suits_another_torch(s
     assert "No module named 'torchao'" not in printed
 
 
-def test_a_drill_on_random_tokens_recovers(site):
-    drill = ("drill.faults=[kill]", "drill.count=1", "train.steps=20", "checkpoint.every=5")
-    site(site.python, "-m", "seatrial", "drill", "data=random", *TINY_TRAINING, *drill, "out=drill")
-    metrics = result_in(site.work / "drill")["metrics"]
+def test_it_accepts_by_a_drill_and_the_full_form_verifies_its_pack(site):
+    drill = ("data=random", "'drill.faults=[kill]'", "train.steps=20", "checkpoint.every=5")
+    (site.work / "contract.yaml").write_text(
+        f"workloads: {{small: [{', '.join([*TINY_TRAINING, *drill])}]}}\n"
+        "clauses: [{workload: small, metric: stability/resume_success_rate, at_least: 100%}]\n"
+    )
+    site(site.python, "-m", "seatrial", "accept", "contract.yaml", "out=pack")
+    metrics = result_in(site.work / "pack/runs/drill-small")["metrics"]
     assert (metrics["stability/restarts"], metrics["train/steps_done"]) == (1, 20)
+    assert verify(str(site.work / "pack")) == 0
 
 
 def test_it_brings_the_demos_data(site, root):

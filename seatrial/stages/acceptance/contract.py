@@ -96,7 +96,7 @@ def parse_contract(content: bytes, name: str) -> Contract:
     try:
         if len(content) > MOST_KIB * 1024:
             raise BadInput("it is over {} KiB. Give the contract's YAML.", MOST_KIB)
-        if DAMAGE in (text := decoded(content)):
+        if DAMAGE in (text := decoded(content).replace("\xa0", " ")):
             raise BadInput("it is damaged. Save it again as UTF-8.")
         if wide := _WIDE_COLON.search(text):
             line = text.count("\n", 0, wide.end()) + 1
