@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
@@ -46,13 +47,19 @@ def read_table(
     other_names: Mapping[str, str] | None = None,
     headless: Sequence[str] | None = None,
     keep_line_ends: bool = False,
+    keep_dates: bool = False,
 ) -> list[Row]:
     """The rows below the first line that names every required column.
 
-    A table with no such line has the columns `headless`. JSON and Parquet need no header.
+    A table with no such line has the columns `headless`. JSON and Parquet need no header. With
+    `keep_dates`, a workbook's dates come as ISO text, and its numbers with all their digits.
     """
 
     def names_of(cells: Iterable[str]) -> list[str]:
+        return [*renamed(tuple(cells))]
+
+    @lru_cache(maxsize=64)  # JSON repeats its names in every record
+    def renamed(cells: tuple[str, ...]) -> list[str]:
         names = [*map(column_name, cells)]
         for old, new in (other_names or {}).items():  # of several for one column, the first wins
             if old in names and new not in names:
@@ -75,7 +82,7 @@ def read_table(
 
     def readings() -> Iterator[Iterator[tuple[int, list[str]]]]:
         if suffix == ".xlsx":
-            return iter([workbook_rows(path)])
+            return iter([workbook_rows(path, keep_dates)])
         return (_records(path, text, s, is_spaced(header_line(s), s)) for s in SEPARATORS)
 
     for records in readings():
@@ -198,7 +205,7 @@ def _rows(path: Path, header: list[str], records: Iterator[tuple[int, list[str]]
             yield Row(where, dict(zip(header, cells, strict=False)))
 
 
-def workbook_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+def workbook_rows(path: Path, keep_dates: bool = False) -> Iterator[tuple[int, list[str]]]:
     """The rows of the first sheet that has any, each cell as it is shown."""
     require(str(path), "openpyxl")
     import openpyxl
@@ -209,7 +216,8 @@ def workbook_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-            rows = next(filter(None, (list(_sheet_rows(path, sheet)) for sheet in sheets)), [])
+            filled = (list(_sheet_rows(path, sheet, keep_dates)) for sheet in sheets)
+            rows = next(filter(None, filled), [])
     except BadInput:
         raise
     except Exception as error:  # zipfile's, the XML parser's, or openpyxl's own
@@ -260,11 +268,18 @@ def check_unpacked_size(path: Path, size: int) -> None:
         raise BadInput("{} unpacks to more than {} MiB. Split it.", path, MAX_UNPACKED_MIB)
 
 
-def _sheet_rows(path: Path, sheet: Any) -> Iterator[tuple[int, list[str]]]:
+def _sheet_rows(path: Path, sheet: Any, keep_dates: bool) -> Iterator[tuple[int, list[str]]]:
     sheet.reset_dimensions()  # some programs write wrong ones
     for number, row in enumerate(sheet.iter_rows(), 1):
         if any(cell.value is not None and str(cell.value).strip() for cell in row):
-            yield number, [_shown(cell, tr("{}, line {}", path, number)) for cell in row]
+            where = tr("{}, line {}", path, number)
+            yield number, [_held(cell) if keep_dates else _shown(cell, where) for cell in row]
+
+
+def _held(cell: Any) -> str:
+    if isinstance(cell.value, datetime.timedelta):
+        return f"{cell.value.total_seconds()} s"
+    return "" if cell.value is None else str(cell.value)
 
 
 def _shown(cell: Any, where: str) -> str:

@@ -22,6 +22,7 @@ from seatrial.stages.posttrain.stage import check_posttraining
 from seatrial.stages.scaling.stage import check_scaling
 from seatrial.stages.screen.stage import scope_of
 from seatrial.stages.speedup import variants
+from seatrial.stages.train.failures import check_failures
 from seatrial.stages.train.setup import check_training, precision_for
 from seatrial.trial.continuing import check_init
 from seatrial.trial.inputs import (
@@ -61,6 +62,8 @@ def check_request(request: Request) -> None:
             )
     if spec.device.name:
         find_profile(spec.device.name)
+    if {"plan", "train"} & set(stages):
+        check_failures(spec.projection)
     if "speedup" in stages and spec.cluster.capabilities.emulates:
         raise BadInput("backend={} has no speed of its own. Set backend=cpu.", spec.backend.name)
     if request.trains and spec.train.init:

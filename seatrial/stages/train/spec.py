@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from seatrial.backends.kernels.spec import KernelSpec
 from seatrial.core.shape import Activation, Architecture, Traits
-from seatrial.core.spec import Count, CountOrZero, Positive, Precision, Share, Spec
+from seatrial.core.spec import Count, CountOrZero, Positive, Precision, Share, Spec, UserPath
 from seatrial.files.locations import path_or_name
 from seatrial.model.config import NoiseSpec
 from seatrial.training.dataset import Mix
@@ -120,5 +120,15 @@ class EnergySpec(Spec):
 class ProjectionSpec(Spec):
     devices: Count = 1024
     """The size of the cluster whose goodput is projected."""
+    devices_per_node: Count = 8
+    """Of that cluster. A plan takes its own devices and nodes."""
     device_mtbf_hours: Positive = LLAMA_3_DEVICE_MTBF_HOURS
     """Between failures of one device. The default is Llama 3's: 419 in 54 days on 16,384."""
+    failures: UserPath | None = None
+    """A cluster's own record of faults, as JSON or a table. It replaces the assumed rate."""
+    record_nodes: Annotated[Count, Field(le=2**20)] | None = None
+    """How many nodes that record covers, with those that never failed."""
+    record_days: Annotated[Positive, Field(ge=1, le=3660)] | None = None
+    """How many days it covers."""
+    spare_nodes: Annotated[CountOrZero, Field(le=2**20)] | None = None
+    """Unset: the number that gives the most goodput for each node bought."""

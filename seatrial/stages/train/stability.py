@@ -1,4 +1,4 @@
-"""A run's faults and their cost: metrics, a timeline, and the goodput of a larger cluster."""
+"""A run's faults and their cost: metrics, a timeline, and Daly's model of random failures."""
 
 import math
 from collections import Counter
@@ -12,7 +12,6 @@ from seatrial.core.events import Event, Interrupted, Warned, read_events
 from seatrial.core.spec import Record, Translatable, WithMessages
 from seatrial.health.goodput import DATA_WAIT, KEPT, GoodputTracker, Span
 from seatrial.stages.train.history import RunHistory
-from seatrial.stages.train.spec import ProjectionSpec
 
 _MOST_RANKS_DRAWN = 16
 _NARROWEST_SHARE = 1 / 1500
@@ -151,20 +150,6 @@ def measured_costs(history: RunHistory) -> Costs | None:
         if outages
         else history.lost_seconds["start_up"] / history.attempts,
     )
-
-
-def projection_metrics(history: RunHistory, spec: ProjectionSpec) -> dict[str, float]:
-    if not (costs := measured_costs(history)) or not history.warm_steps:
-        return {}
-    mtbf, step = spec.device_mtbf_hours * 3600 / spec.devices, median(history.warm_step_seconds)
-    steps = max(1, round(best_interval_seconds(costs, mtbf) / step))
-    return {
-        "projection/devices": spec.devices,
-        "projection/mtbf_hours": mtbf / 3600,
-        "projection/checkpoint_interval_seconds": steps * step,
-        "projection/checkpoint_every": steps,
-        "projection/goodput": expected_goodput(costs, steps * step, mtbf) * steady_share(history),
-    }
 
 
 def steady_share(history: RunHistory) -> float:

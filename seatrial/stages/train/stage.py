@@ -40,9 +40,9 @@ from seatrial.stages.train.metrics import (
     final_findings,
     live_metrics,
 )
+from seatrial.stages.train.projection import projection_metrics
 from seatrial.stages.train.setup import Setup
 from seatrial.stages.train.spec import EnergySpec, ProjectionSpec
-from seatrial.stages.train.stability import projection_metrics
 from seatrial.training.job import KERNELS_FILE, TrainJob
 
 _MOST_FAULTS_TOLD = 12
@@ -123,7 +123,7 @@ def train_model(
     if not cluster.capabilities.ranks_share_device:  # an accelerator's peak is its tensors'
         findings |= Findings({"train/tensor_memory_gib": findings.measured["train/memory_gib"]})
     findings |= energy_findings(history.warm_steps, job.tokens_per_step, energy or EnergySpec())
-    findings |= Findings(modelled=projection_metrics(history, projection or ProjectionSpec()))
+    findings |= Findings(modelled=projection_metrics(history, projection or ProjectionSpec(), sink))
     if job.start and not job.tuning:
         findings |= Findings(environment={"init_hash": sampled_hash(job.start)})
     return labelled(findings, cluster)
