@@ -95,7 +95,8 @@ bench-import: install
 	$(BIN)/python benchmarks/log_import.py $(ARGS)
 
 bench-plans: install | $(DATA)/published
-	$(BIN)/python benchmarks/published_runs.py $(DATA)/published/runs.csv
+	$(BIN)/python benchmarks/published_runs.py $(DATA)/published/runs.csv \
+		$(DATA)/field/baselines/published_throughput.csv
 
 bench-scaling: install | $(DATA)/scaling
 	$(BIN)/python benchmarks/scaling_laws.py $(DATA)/scaling/chinchilla_epoch.csv --trials 0

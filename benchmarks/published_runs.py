@@ -1,52 +1,53 @@
-"""The planner's errors on published runs, beside those of a constant MFU."""
+"""The planner's errors on published runs, with each model and each source left out of its fit."""
 
 import argparse
-from collections import defaultdict
+import math
 from pathlib import Path
 from statistics import fmean, median
 
-from seatrial.files.tables import read_table
-from seatrial.stages.plan.runs import TabledRun, fit_efficiency, read_runs
+from seatrial.stages.plan.baselines import read_published
+from seatrial.stages.plan.validation import Validation
 
 
-def model_flops(run: TabledRun) -> float:
-    return run.load.shape.flops_per_token(run.load.seq_len)
+def summary(errors: list[float]) -> str:
+    shares = [abs(math.expm1(error)) for error in errors]
+    return f"{median(shares):.1%} / {fmean(shares):.1%} / {max(shares):.0%}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", type=Path, help="such as ../shared/data/published/runs.csv")
-    table = parser.parse_args().table
-    runs, sources = read_runs(table), [row.cells["source"] for row in read_table(table, ["source"])]
-    groups = defaultdict(list)
-    for number, run in enumerate(runs):
-        groups[run.profile.name, run.load.stack].append(number)
-    errors = defaultdict(dict)
-    for numbers in groups.values():
-        for model in {runs[number].model for number in numbers}:
-            others = [runs[number] for number in numbers if runs[number].model != model]
-            efficiency = fit_efficiency(others)
-            usual_rate = median(run.measured * model_flops(run) for run in others)
-            for number, run in ((n, runs[n]) for n in numbers if runs[n].model == model):
-                predictions = {
-                    "as shipped": run.predicted(),
-                    "its model left out of the fit": run.predicted(efficiency),
-                    "a constant MFU, its model left out": usual_rate / model_flops(run),
-                }
-                for way, predicted in predictions.items():
-                    errors[way][number] = abs(predicted / run.measured - 1)
+    parser.add_argument("tables", nargs="+", type=Path, help="such as published/runs.csv")
+    tables = parser.parse_args().tables
+    by_table = {table.name: read_published([table]) for table in tables}
+    runs = [run for some in by_table.values() for run in some]
+    validation = Validation(runs)
+    by_model = {id(one.run): one.error for one in validation.by_model()}
+    by_source = {id(one.run): (one.error, half) for one, half in validation.spreads_by_source()}
+    nvidia = [run for run in runs if "Ascend" not in run.profile.name]
     subsets = {
-        "NVIDIA": [n for n, run in enumerate(runs) if "Ascend" not in run.profile.name],
-        "Ascend": [n for n, run in enumerate(runs) if "Ascend" in run.profile.name],
+        "all": runs,
+        "NVIDIA": nvidia,
         **{
-            name: [n for n, one in enumerate(sources) if one == name] for name in sorted({*sources})
+            f"NVIDIA, in {name}": [r for r in some if r in nvidia]
+            for name, some in by_table.items()
         },
+        "Ascend": [run for run in runs if run not in nvidia],
+        "with experts": [run for run in runs if run.load.shape.experts],
+        **{name: [run for run in runs if run.source == name] for name in validation.sources},
     }
-    print("Median / mean / largest error\n\n| rows | " + " | ".join(errors) + " |\n|" + "---|" * 4)
-    for name, numbers in subsets.items():
-        columns = [[by_row[number] for number in numbers] for by_row in errors.values()]
-        cells = [f"{median(one):.1%} / {fmean(one):.1%} / {max(one):.0%}" for one in columns]
-        print(f"| {name} ({len(numbers)}) | {' | '.join(cells)} |")
+    print("Median / mean / largest error. The intervals are with the row's source left out.\n")
+    print("| rows | as shipped | model left out | source left out | inside | median half-width |")
+    print("|---" * 6 + "|")
+    for name, some in filter(lambda pair: pair[1], subsets.items()):
+        unseen = [by_source[id(run)] for run in some]
+        cells = [
+            summary([math.log(run.predicted() / run.measured) for run in some]),
+            summary([by_model[id(run)] for run in some]),
+            summary([error for error, _ in unseen]),
+            f"{fmean(abs(error) <= half for error, half in unseen):.0%}",
+            f"{math.expm1(median(half for _, half in unseen)):.0%}",
+        ]
+        print(f"| {name} ({len(some)}) | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

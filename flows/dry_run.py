@@ -1,6 +1,7 @@
 """`seatrial plan`, and `seatrial scaling` on a table. They train nothing and start no server."""
 
 import sys
+from collections.abc import Sequence
 
 from seatrial.core.errors import BadInput
 from seatrial.core.messages import localized, message_of
@@ -9,9 +10,10 @@ from seatrial.core.updates import Notice, Sink, Update
 from seatrial.core.writing import check_writable, write_atomically
 from seatrial.flows.disks import naming_full_disk
 from seatrial.flows.workloads import with_departures
-from seatrial.report.summary import print_plan, print_summary
+from seatrial.report.plans import print_comparison, print_plan
+from seatrial.report.summary import print_summary
 from seatrial.report.terminal import say
-from seatrial.stages.plan.runs import predict_runs, read_runs
+from seatrial.stages.plan.predictions import predict_table
 from seatrial.stages.plan.stage import NothingFits
 from seatrial.stages.scaling.stage import fit_table
 from seatrial.trial.inputs import vocab_of
@@ -21,6 +23,14 @@ from seatrial.trial.sizing import sized
 from seatrial.trial.spec import Request
 from seatrial.trial.standard import workload_findings
 from seatrial.trial.steps import profile_to_plan_for
+
+
+def run_plans(requests: Sequence[Request]) -> int:
+    """Several end with their comparison."""
+    status = max(map(run_plan, requests))
+    if len(requests) > 1:
+        print_comparison([(Result.read(one.out), one.out) for one in requests])
+    return status
 
 
 def run_plan(request: Request) -> int:
@@ -38,7 +48,7 @@ def _plan(request: Request) -> int:
     error = None
     try:
         if spec.plan.runs:
-            findings = predict_runs(read_runs(spec.plan.runs), out / "plan")
+            findings = predict_table(spec.plan.runs, spec.plan.usable_memory, out / "plan", sink)
         else:
             hidden = spec.model.hidden or spec.scaling.candidates[0]
             vocab, profile = vocab_of(spec), profile or profile_to_plan_for(spec, say)

@@ -1,36 +1,57 @@
-"""Fits the planner's efficiencies to tables of measured runs, and rewrites conf/efficiency.yaml.
+"""Fits the planner to tables of measured runs, and rewrites its constants in conf/.
 
-A device and stack that no table has keeps its constants.
+A CPU's runs refit the CPU alone. Accelerators are fitted together, so give all of their tables.
 """
 
 import argparse
-from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from seatrial.backends.profiles import shipped_name
-from seatrial.stages.plan.runs import fit_efficiency, read_runs
+from seatrial.backends.profiles import shipped_profiles
+from seatrial.stages.plan.baselines import read_published
+from seatrial.stages.plan.machine import family_of
+from seatrial.stages.plan.runs import fit_efficiency
+from seatrial.stages.plan.validation import Validation
 
-FILE = Path(__file__).parents[1] / "conf" / "efficiency.yaml"
+CONF = Path(__file__).parents[1] / "conf"
 HEADER = "# Written by scripts/fit_efficiency.py. docs/planning.md says what each constant means.\n"
+
+
+def write(name: str, tree: dict[str, Any]) -> None:
+    text = yaml.safe_dump(tree, default_flow_style=None, width=200)
+    (CONF / name).write_text(HEADER + text, "utf-8")
+    print(f"conf/{name}:\n{text}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", type=Path)
-    groups = defaultdict(list)
-    for table in parser.parse_args().tables:
-        for run in read_runs(table):
-            if run.measured:
-                device = shipped_name(run.profile.name) or run.profile.name
-                device = "cpu" if run.profile.is_host else device
-                groups[device, run.load.stack].append(run)
-    tree = yaml.safe_load(FILE.read_text("utf-8"))
-    for (device, stack), runs in groups.items():
-        tree.setdefault(device, {})[stack] = fit_efficiency(runs).model_dump(exclude_unset=True)
-        print(f"{stack} on {device}, from {len(runs)} runs: {tree[device][stack]}")
-    FILE.write_text(HEADER + yaml.safe_dump(tree, default_flow_style=None, width=200), "utf-8")
+    runs = read_published(parser.parse_args().tables)
+    tree = yaml.safe_load((CONF / "efficiency.yaml").read_text("utf-8"))
+    if on_hosts := [run for run in runs if run.profile.is_host]:
+        tree["cpu"] = {"seatrial": fit_efficiency(on_hosts).model_dump(exclude_unset=True)}
+    if others := [run for run in runs if not run.profile.is_host]:
+        if len({run.source for run in others}) < 2:
+            parser.error("the intervals need accelerators' runs from two sources or more")
+        fit, uncertainty = Validation(others).shipped()
+        tree = {"cpu": tree["cpu"]}
+        for device in shipped_profiles().keys() & uncertainty.devices:
+            profile = shipped_profiles()[device]
+            has_mindspeed = "mindspeed" in uncertainty.covered[family_of(profile)]
+            megatrons = ["mindspeed"] if has_mindspeed else ["megatron", "megatron_unfused"]
+            tree[device] = {
+                software: {
+                    name: float(f"{value:.3g}")
+                    for name, value in fit.efficiency(profile, software)
+                    .model_dump(exclude_unset=True)
+                    .items()
+                }
+                for software in ("fsdp", "fsdp_compiled", *megatrons)
+            }
+        write("uncertainty.yaml", uncertainty.model_dump(mode="json"))
+    write("efficiency.yaml", tree)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 name: A100 SXM4 40 GB
 reported_as: [NVIDIA A100-SXM4-40GB]
+behaves_like: a100
 peak_tflops: {bf16: 312, fp16: 312, fp32: 19.5}
 memory_gib: 40
 memory_gb_per_s: 1555
@@ -7,6 +8,7 @@ watts: 400
 inside: {kind: switch, gb_per_s: 300, latency_us: 5}
 between: {kind: infiniband, gb_per_s: 25, latency_us: 10}
 sources:
+  behaves_like: The same chip, with less and slower memory.
   peak_tflops: NVIDIA's A100 datasheet, through third-party copies.
   memory_gib: NVIDIA's A100 datasheet, through third-party copies.
   memory_gb_per_s: NVIDIA's A100 datasheet, through third-party copies.

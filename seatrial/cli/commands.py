@@ -135,9 +135,9 @@ def _trial(arguments: argparse.Namespace) -> int:
 def _carry_out(command: str, requests: Sequence["Request"]) -> int:
     """Plans, and fits of a table, need no server."""
     if command == "plan":
-        from seatrial.flows.dry_run import run_plan
+        from seatrial.flows.dry_run import run_plans
 
-        return max(map(run_plan, requests))
+        return run_plans(requests)
     if command == "scaling" and all(one.spec.scaling.table for one in requests):
         from seatrial.flows.dry_run import run_fit
 

@@ -80,11 +80,15 @@ EXAMPLES: dict[str, tuple[list[str], dict[str, str]]] = {
         },
     ),
     "plan": (
-        ["plan model=telechat2_115b device=h100 plan.devices=1024 plan.tokens=300B"],
+        [
+            "plan model=telechat2_115b device=h100 plan.devices=1024 plan.tokens=300B",
+            "plan -m model=qwen2_5_72b device=a100,ascend_910b2 plan.devices=256",
+        ],
         {
             **_MODEL,
             "device": "a shipped profile, such as h100, or the doctor's device.yaml",
             "plan.devices": "how many there are",
+            "plan.trainer": "seatrial, megatron, mindspeed or fsdp",
             "plan.tokens": "the run's length, for its days and cost",
             "plan.price_per_device_hour": "in any currency",
         },

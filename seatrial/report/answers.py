@@ -7,7 +7,7 @@ from typing import Literal
 from seatrial.core.messages import tr
 from seatrial.core.results import Result
 from seatrial.report import figures
-from seatrial.report.figures import Figure, filled, interval
+from seatrial.report.formatting import KNOWN, Figure, filled, interval, shown
 from seatrial.stages.verdict.record import Check, Verdict, worst
 
 Tone = Literal["good", "bad", "doubt", "none"]
@@ -78,10 +78,11 @@ def predictions_of(result: Result) -> Iterator[Prediction]:
             if predicted.startswith("projection/")
             else ""
         )
+        own_form = KNOWN if predicted in ("plan/step_seconds", "plan/memory_gib") else form
         yield Prediction(
             what=what,
-            predicted="" if guess is None else format(guess, form),
-            uncertainty=interval(result, predicted, form) or afterwards or "no interval",
+            predicted="" if guess is None else shown(result, predicted, own_form),
+            uncertainty=interval(result, predicted, own_form) or afterwards or "no interval",
             found="" if truth is None else format(truth, form),
             basis=basis,
             error=guess / truth - 1 if guess is not None and truth else None,

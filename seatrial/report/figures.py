@@ -2,19 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
 
-from seatrial.core.messages import edited, ngettext, tr
+from seatrial.core.messages import ngettext, tr
 from seatrial.core.results import Result
+from seatrial.report.formatting import Figure, figure, filled
+from seatrial.report.plan_figures import plan_figures
 from seatrial.report.terminal import duration
 from seatrial.stages.importing.metrics import FINAL_LOSS
 from seatrial.stages.train.metrics import DRIFT, PER_DEVICE, SLOWEST, SUSTAINED
 from seatrial.stages.verdict.reliability import RULE_OF_THREE
 from seatrial.training.records import PARTS
-
-# Not `str.format`, which would take the dot in an arm's name for an attribute.
-_SLOT = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
 
 _COLLECTIVE = re.compile(r"doctor/(\w+)_latency_us")
 
@@ -46,63 +43,6 @@ PHASES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO"}
 _ACCURACIES = {"reward": "Reward model's accuracy", "preference": "Preference accuracy"}
 
 
-@dataclass(frozen=True)
-class Figure:
-    metric: str
-    label: str
-    value: str
-    basis: str
-    note: str = ""
-    spread: str = ""
-    """Its interval or quartiles, if it has any."""
-    is_count: bool = False
-
-    @property
-    def remarks(self) -> str:
-        return tr("; ").join(map(tr, filter(None, (self.spread, self.note))))
-
-    @property
-    def uncertainty(self) -> str:
-        """A figure without an interval must not pass for an exact one."""
-        if self.spread:
-            return self.spread
-        if self.basis == "modelled":
-            return "an estimate, with no interval"
-        return tr("an exact count") if self.is_count else tr("one run, so no interval")
-
-
-def figure(
-    result: Result, name: str, label: str, form: str, note: str = "", spread: str = ""
-) -> Iterator[Figure]:
-    """A metric's figure, if the run has it. `note` and `spread` may name metrics in braces."""
-    if name in result.metrics:
-        yield Figure(
-            metric=name,
-            label=label,
-            value=format(result.metrics[name], form),
-            basis=result.basis.get(name, ""),
-            note=filled(note, result),
-            spread=filled(spread, result) or interval(result, name, form),
-            is_count=form == ",",
-        )
-
-
-def interval(result: Result, name: str, form: str) -> str:
-    level = 90 if name.startswith("scaling/") else 95
-    return filled(
-        tr("{}% interval {} to {}", level, f"{{{name}_low:{form}}}", f"{{{name}_high:{form}}}"),
-        result,
-    )
-
-
-def filled(text: str, result: Result) -> str:
-    """With the metrics that its arguments name. Empty, if the run lacks one of them."""
-    try:
-        return edited(text, partial(_SLOT.sub, lambda s: format(result.metrics[s[1]], s[2] or "")))
-    except KeyError:
-        return ""
-
-
 def headline_figures(result: Result) -> list[Figure]:
     """The earlier stages' figures matter most where the run went no further."""
     earlier = (law, pilots, devices)
@@ -111,7 +51,7 @@ def headline_figures(result: Result) -> list[Figure]:
         forecasts,
         speed,
         stability,
-        plan,
+        plan_figures,
         posttraining,
         scores,
         data,
@@ -194,48 +134,6 @@ def savings(result: Result) -> Iterator[Figure]:
     for name in (name for name in result.metrics if name.endswith("/training_saved")):
         label = tr("Training saved, against {}", name.split("/")[1])
         yield from figure(result, name, label, ".0%", "to the same held-out bits a byte")
-
-
-def plan(result: Result) -> Iterator[Figure]:
-    is_checked, is_alone = "plan/step_error" in result.metrics, "train/steps" not in result.files
-    if is_checked or is_alone:
-        step = tr("measured {}; off by {}", "{train/step_seconds:.3g}", "{plan/step_error:+.1%}")
-        size = tr("{} tokens; {} parameters", "{plan/tokens_per_step:,}", "{plan/params:,}")
-        label = tr("Planned seconds a step")
-        yield from figure(result, "plan/step_seconds", label, ".3g", step if is_checked else size)
-        memory = tr(
-            "measured {}; off by {}", "{train/tensor_memory_gib:.3g}", "{plan/memory_error:+.1%}"
-        )
-        yield from figure(result, "plan/memory_gib", "Planned GiB of tensors", ".3g", memory)
-        goodput = tr(
-            "measured {}; off by {}; ", "{stability/goodput:.1%}", "{plan/goodput_error:+.1%}"
-        )
-        goodput += tr("it allows for a warm start, and no compiling")
-        yield from figure(result, "plan/run_goodput", "Planned goodput", ".1%", goodput)
-    if is_alone:
-        speed = tr("{} tokens a second", "{plan/tokens_per_s:,.0f}")
-        yield from figure(result, "plan/mfu", "Planned MFU", ".3f", speed)
-    run = tr(
-        "for {} tokens, at a goodput of {}, with {} failures and checkpoint.every={}; the rate of "
-        "failures is assumed, in projection.device_mtbf_hours",
-        "{plan/tokens:.3g}",
-        "{plan/goodput:.1%}",
-        "{plan/failures:,.0f}",
-        "{plan/checkpoint_every}",
-    )
-    yield from figure(result, "plan/days", "Days", ",.1f", run)
-    yield from figure(result, "plan/energy_mwh", "MWh", ",.1f", "at the devices' rated power")
-    parts = [name for name in ("device", "energy") if f"plan/{name}_cost" in result.metrics]
-    costs = tr("; ").join(tr("{} {}", tr(name), f"{{plan/{name}_cost:,.0f}}") for name in parts)
-    yield from figure(result, "plan/cost", "Cost", ",.0f", costs)
-    yield from figure(result, "plan/runs", "Runs predicted", ",")
-    errors = tr(
-        "mean {}, largest {}, of {} runs",
-        "{plan/mean_error:.1%}",
-        "{plan/max_error:.1%}",
-        "{plan/measured_runs:,}",
-    )
-    yield from figure(result, "plan/median_error", "Median error", ".1%", spread=errors)
 
 
 def learning(result: Result) -> Iterator[Figure]:

@@ -19,8 +19,10 @@ from seatrial.evaluation.metrics import Score, SubjectScore, over_questions
 from seatrial.report import figures
 from seatrial.report.answers import TONES, answers_of, predictions_of
 from seatrial.report.evidence import Evidence
-from seatrial.report.figures import Figure, caveats
+from seatrial.report.figures import caveats
+from seatrial.report.formatting import Figure
 from seatrial.report.imported import imported_answers, stated_rows, upset_rows
+from seatrial.report.plan_figures import plan_figures
 from seatrial.report.rendering import can_draw, render
 from seatrial.report.screen import screen_figures, status_of
 from seatrial.report.screen_pictures import pictures_of
@@ -28,6 +30,7 @@ from seatrial.report.summary import REPORT_FILE
 from seatrial.stages.data.account import Account
 from seatrial.stages.importing.record import RECORD, Imported
 from seatrial.stages.pilot.record import PilotRecord
+from seatrial.stages.plan.predictions import PREDICTED, Predictions
 from seatrial.stages.plan.stage import Plan
 from seatrial.stages.screen.record import Screen
 from seatrial.stages.train.stability import Timeline
@@ -153,9 +156,10 @@ def _pilots(run: Evidence) -> _Contents:
 def _plan(run: Evidence) -> _Contents:
     record = run.record("plan/layouts", Plan)
     return {
-        "figures": list(figures.plan(run.result)),
+        "figures": list(plan_figures(run.result)),
         "charts": _drawn(lambda: plan_charts(record)) if record else [],
         "plan": record,
+        "predictions": run.record(PREDICTED, Predictions),
     }
 
 

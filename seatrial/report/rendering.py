@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from seatrial.core.installed import is_installed
 from seatrial.core.messages import chinese, ngettext, tr
+from seatrial.report.formatting import with_range
 from seatrial.report.terminal import duration, number
 
 _CHART_TEXT = re.compile(r"<text ([^>]*)>([^<]*)</text>")
@@ -37,6 +38,7 @@ def render(template: str, **values: Any) -> Markup:
         percent="{:.1%}".format,
         command=shlex.join,
         number=number,
+        with_range=with_range,
         duration=duration,
     )
     return Markup(templates.get_template(template).render(**values))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from seatrial.core.messages import tr
 from seatrial.core.results import Result
-from seatrial.report.figures import Figure, figure
+from seatrial.report.formatting import Figure, figure
 from seatrial.stages.screen.record import Finding, Screen, outcome_in
 
 _MOST_LINES = 30

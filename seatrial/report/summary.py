@@ -1,9 +1,7 @@
 """Summaries as text: of a run, a ranking, a plan and a model's sizes."""
 
 import re
-import shlex
-import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,11 +17,11 @@ from seatrial.core.shape import Shape
 from seatrial.core.spec import flattened
 from seatrial.distributed.layout import Layout, check_layout
 from seatrial.report.answers import answers_of
-from seatrial.report.figures import Figure, caveats, headline_figures
+from seatrial.report.figures import caveats, headline_figures
+from seatrial.report.formatting import Figure
 from seatrial.report.imported import imported_answers
 from seatrial.report.screen import screen_figures, screen_lines, status_of
 from seatrial.report.terminal import number
-from seatrial.stages.plan.stage import WHAT_IFS, Plan
 from seatrial.stages.screen.record import Screen
 from seatrial.stages.verdict.record import Verdict
 
@@ -148,79 +146,6 @@ def plain_console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = min(console.width, _WIDTH) if console.is_terminal else _WIDTH
     return console
-
-
-def print_plan(result: Result, folder: Path) -> None:
-    console = plain_console()
-    if "plan/predictions" in result.files:
-        console.print(
-            localized("Predictions: {}", folder / result.files["plan/predictions"]), soft_wrap=True
-        )
-    if "plan/layouts" not in result.files:
-        return
-    plan = Plan.model_validate_json((folder / result.files["plan/layouts"]).read_bytes())
-    console.print(
-        localized("{:,} × {}. Every figure is modelled.", plan.devices, plan.device), style="bold"
-    )
-    if plan.layouts:
-        best, days = plan.layouts[0], result.metrics.get("plan/days")
-        answer = tr("At best {:.3g} s a step, at an MFU of {:.2f}.", best.step_seconds, best.mfu)
-        console.print(
-            localized(answer + tr(" The run takes {:,.1f} days.", days) if days else answer)
-        )
-    for place, layout in enumerate(plan.layouts, 1):
-        console.print(
-            localized(
-                "\n{}. {}, micro-batch {}, recompute {}: MFU {:.3f}",
-                place,
-                layout.split,
-                layout.micro_batch,
-                layout.recompute,
-                layout.mfu,
-            ),
-            style="bold",
-            soft_wrap=True,
-        )
-        for line in (
-            tr("{:.3g} s a step: {}", layout.step_seconds, by_part(layout.seconds_by_part)),
-            tr(
-                "{:.3g} of {:.3g} GiB: {}",
-                layout.memory_gib,
-                plan.room_gib,
-                by_part(layout.gib_by_part),
-            ),
-            layout.bottleneck,
-        ):
-            print_wrapped(console, localized(line), "   ", "   ")
-        lines = textwrap.wrap(
-            shlex.join(layout.overrides),
-            console.width - 5,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        console.print("   " + " \\\n   ".join(lines), soft_wrap=True)  # a shell takes it whole
-    if factors := [row.factor for row in plan.what_if if row.what == WHAT_IFS[0]]:
-        table = Table(
-            localized("The first's MFU with"),
-            *(f"×{x:g}" for x in factors),
-            box=None,
-            pad_edge=False,
-        )
-        for what in WHAT_IFS:
-            table.add_row(
-                localized(what), *(f"{row.mfu:.3f}" for row in plan.what_if if row.what == what)
-            )
-        console.print("", table)
-
-
-def by_part(parts: Mapping[str, float]) -> str:
-    """Largest first, without what rounds to nothing."""
-    shown = sorted(
-        (p for p in parts.items() if p[1] > sum(parts.values()) / 500), key=lambda p: -p[1]
-    )
-    return tr(", ").join(
-        tr("{} {}", tr(name.replace("_", " ")), number(float(f"{x:.3g}"))) for name, x in shown
-    )
 
 
 def print_shape(shape: Shape, layout: Layout, seq_len: int) -> None:

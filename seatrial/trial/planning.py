@@ -17,9 +17,10 @@ from seatrial.distributed.layout import Layout, check_layout, micro_batch_for
 from seatrial.stages.doctor.stage import every_device
 from seatrial.stages.plan.budget import budget_findings, run_goodput
 from seatrial.stages.plan.estimate import Estimate, estimate
-from seatrial.stages.plan.machine import efficiency_for
+from seatrial.stages.plan.machine import stack_on
 from seatrial.stages.plan.search import Problem
 from seatrial.stages.plan.stage import NothingFits, Planned, describe, machine_of, search
+from seatrial.stages.plan.workload import Stack
 from seatrial.stages.train.setup import Setup, precision_for, shape_of
 from seatrial.stages.train.spec import TrainSpec
 from seatrial.trial.spec import Request, TrialSpec
@@ -54,12 +55,17 @@ def dry_run(
     shape = shape_of(spec.model, hidden, vocab, seq_len)
     precision = train.precision or next(iter(profile.peak_tflops))
     compiled = not profile.is_host if train.compile is None else train.compile
+    stack = _trainer(request, profile, sink)
+    # The devices that need MindSpeed have no torch.compile, and Megatron has its own kernels.
+    compiled &= stack in ("seatrial", "fsdp") and stack_on(profile, "megatron") != "mindspeed"
+    problem = _problem(spec, train, shape, profile, precision, devices, fixed)
     problem = replace(
-        _problem(spec, train, shape, profile, precision, devices, fixed),
+        problem,
         seq_len=seq_len,
         global_batch=batch,
-        compiled=compiled
-        and efficiency_for(profile, "seatrial")[1].startswith(("fsdp", "seatrial")),
+        compiled=compiled,
+        stack=stack,
+        machine=machine_of(problem.machine.profile, precision, spec.plan, stack, compiled),
     )
     if is_search:
         found = _search(request, problem, batch_is_fixed)
@@ -81,6 +87,23 @@ def dry_run(
     sink(Notice(text))
     findings |= Findings(modelled={"plan/run_seconds": seconds})
     return findings | beside_published(request, profile.name, precision, devices, sink)
+
+
+def _trainer(request: Request, profile: DeviceProfile, sink: Sink) -> Stack:
+    """A plan that seatrial will itself train is for its own trainer."""
+    asked = request.spec.plan.trainer
+    if asked == "seatrial" or request.command != "plan":
+        return "seatrial"
+    if request.spec.plan.choose:
+        sink(Notice(tr("parallel=auto plans for seatrial's own trainer, and not for {}.", asked)))
+        return "seatrial"
+    if profile.is_host:
+        raise BadInput(
+            "plan.trainer={} needs an accelerator's profile. Set one, such as device=h100.", asked
+        )
+    if (stack := stack_on(profile, asked)) != asked:
+        sink(Notice(tr("On this device the plan is for {}, in place of {}.", stack, asked)))
+    return stack
 
 
 def check_workload_fits(request: Request, shape: Shape, profile: DeviceProfile) -> None:
@@ -116,9 +139,8 @@ def plan_trial(
     validated = math.ceil(steps / math.ceil(steps / train.validations)) * train.val_sequences
     every, mtbf_hours = spec.checkpoint.every, spec.projection.device_mtbf_hours
     goodput = run_goodput(planned.best, steps, validated, every, spec.plan, mtbf_hours)
-    return Planned(
-        planned.best, planned.findings | Findings(modelled={"plan/run_goodput": goodput})
-    )
+    findings = planned.findings | Findings(modelled={"plan/run_goodput": goodput})
+    return replace(planned, findings=findings)
 
 
 def _trial_layouts(request: Request, setup: Setup, shape: Shape, steps: int) -> list[Estimate]:
@@ -235,24 +257,28 @@ def usual_batch(devices: int, seq_len: int) -> int:
     return batch
 
 
-def _finished(spec: TrialSpec, found: list[Estimate], out: Path, sink: Sink) -> Planned:
-    planned = describe(found, spec.plan, out)
+def _finished(
+    spec: TrialSpec, found: list[Estimate], out: Path, sink: Sink, spread: float | None = None
+) -> Planned:
+    """`spread` is a calibration's, which then stands in for the published runs."""
+    planned = describe(found, spec.plan, out, spread)
     fitted_on = planned.findings.environment["plan_efficiencies"]
-    if not fitted_on.startswith("seatrial"):
-        sink(
-            Notice(
-                tr(
-                    "The plan's efficiencies were fitted to published runs of {}. seatrial's own "
-                    "trainer has not been measured on this device, and may differ. The fit is to "
-                    "whole steps, so their parts are less certain.",
-                    fitted_on,
-                )
-            )
+    if spread is None and not fitted_on.startswith("seatrial"):
+        text = tr(
+            "The plan's efficiencies were fitted to published runs, the nearest of {}. The fit is "
+            "to whole steps, so their parts are less certain.",
+            fitted_on,
         )
+        sink(Notice(text))
+        if outside := planned.interval.outside:
+            text = tr(
+                "Its intervals are wider for what those runs lack: {}.", tr("; ").join(outside)
+            )
+            sink(Notice(text))
     if spec.train.mask_documents:
         sink(Notice(tr("The plan prices attention in full. Masked documents make a step shorter.")))
     if not spec.plan.tokens:
         return planned
     specs = (spec.plan, spec.energy, spec.projection)
-    budget = budget_findings(planned.best, *specs, (1.0, 1.0), out, sink)
-    return Planned(planned.best, planned.findings | budget)
+    budget = budget_findings(planned.best, *specs, planned.interval.step, out, sink)
+    return replace(planned, findings=planned.findings | budget)

@@ -63,9 +63,18 @@ def _as_megatron_counts(load: Workload, how: str) -> float:
     repeated = tp if load.splits_norms else 1
     if how == "full":
         return 2 * load.tokens * shape.hidden / repeated
-    split = 4 * (shape.query_width + shape.kv_width) + (6 if shape.is_gated else 4) * shape.ffn
+    ffn = load.unrouted_ffn * tp + load.routed * shape.top_k * shape.ffn
+    split = 4 * (shape.query_width + shape.kv_width) + (6 if shape.is_gated else 4) * ffn
+    dispatched = 4 * load.routed * shape.top_k * shape.hidden * load.routed_tokens
     scores = 5 * shape.heads * load.seq_len * (how == "none" and not load.flash_attention)
-    return load.tokens * (10 * shape.hidden / repeated + (split + scores) / tp)
+    whole: float = (
+        8 if shape.is_gated else 10
+    ) * shape.hidden  # gated families have no dropout masks
+    if load.precision == "fp8" and load.stack == "megatron":  # a matmul's input is kept in fp8
+        whole, split = whole - 2 * shape.hidden, split - ffn
+    whole = whole / repeated + 4 * shape.latent_width
+    kept = load.tokens * (whole + (split + scores) / tp) + dispatched
+    return kept / 2 if how == "selective" and load.stack == "fsdp" else kept
 
 
 def _moments(load: Workload, stage: Stage, kept: Bytes, is_host: bool) -> list[list[float]]:
@@ -78,7 +87,9 @@ def _moments(load: Workload, stage: Stage, kept: Bytes, is_host: bool) -> list[l
     activations = _activations(load, stage, kept)
     if not load.is_ours:
         gradients = 4 * (partition if zero > 1 else params)
-        return [[weights, gradients, optimizer, activations, 0.0]]
+        if load.stack == "fsdp":  # its master copy is the only one, and is cast when gathered
+            weights *= zero < 3
+        return [[weights, gradients, optimizer, activations, _others_buffers(load, stage, kept)]]
     bucket = min(load.shape.params * width, layout.bucket_mib * 2**20)
     bucket *= (load.gradient_width / width if zero == 1 else 1) * (1 + bool(layout.overlap))
     gradients = load.gradient_width * (partition if zero > 1 else params)
@@ -96,6 +107,15 @@ def _moments(load: Workload, stage: Stage, kept: Bytes, is_host: bool) -> list[l
         [weights, gradients * (not is_first_pass), optimizer, activations, working],
         [weights, gradients, optimizer, 0.0, update.get(zero, standing + 4 * partition)],
     ]
+
+
+def _others_buffers(load: Workload, stage: Stage, kept: Bytes) -> float:
+    """Other trainers hold all of a micro-batch's logits, with an fp32 copy."""
+    # torchtitan's loss is not fused, and keeps two more.
+    a_logit = 14 if load.stack == "fsdp" and load.compiled else 6
+    logits = a_logit * load.tokens * load.shape.vocab / load.layout.tp * stage.is_last
+    gathered = 2 * load.width * max(load.table_params, sum(load.layer_params)) * (load.zero == 3)
+    return gathered + max(logits, kept["none"] * bool(stage.recomputed))
 
 
 def _activations(load: Workload, stage: Stage, kept: Bytes) -> float:
@@ -155,6 +175,11 @@ class Estimate:
     @property
     def tokens_per_s(self) -> float:
         return self.load.tokens_per_step / self.seconds
+
+    @property
+    def tokens_per_s_per_device(self) -> float:
+        """Ranks that share a CPU are one device."""
+        return self.tokens_per_s * self.machine.sharers / self.load.layout.ranks
 
     @property
     def mfu(self) -> float:

@@ -16,8 +16,6 @@ from seatrial.stages.plan.workload import Stack
 
 Collective = Literal["all_reduce", "all_gather", "all_to_all"]
 
-# Our trainer has not been measured on an accelerator. PyTorch's own kernels are nearest to it.
-_NEAREST_STACKS = ("fsdp", "mindspeed", "megatron")
 _USUAL_DEVICE = "a100"
 _LAUNCH_US = 5.0
 # The doctor's best figures are about this share of a datasheet's, to which efficiencies are fitted.
@@ -45,11 +43,22 @@ class Efficiency(Spec):
     """A multiple of the links' stated latencies."""
     launch: float = 1.0
     """A multiple of the time that it takes to start a kernel."""
+    fp8: float = 1.0
+    """Of what fp8's higher peak promises a matmul."""
+    experts: float = 1.0
+    """Of a dense matmul's rate, in the experts' grouped ones."""
+
+
+def software_of(stack: Stack, compiled: bool = True, flash: bool = True) -> str:
+    """A stack's generation matters as much as its name. Ours is nearest to compiled FSDP."""
+    if stack == "seatrial" or (stack == "fsdp" and compiled):
+        return "fsdp_compiled"
+    return "megatron_unfused" if stack == "megatron" and not flash else stack
 
 
 @cache
 def fitted_efficiencies() -> dict[str, dict[str, Efficiency]]:
-    """The fitted constants, by device and then by stack."""
+    """The fitted constants, by device and then by software."""
     tree = yaml.safe_load((resources.files("seatrial.conf") / "efficiency.yaml").read_text("utf-8"))
     return {
         device: {stack: Efficiency(**values) for stack, values in stacks.items()}
@@ -57,25 +66,54 @@ def fitted_efficiencies() -> dict[str, dict[str, Efficiency]]:
     }
 
 
-def efficiency_for(profile: DeviceProfile, stack: Stack) -> tuple[Efficiency, str]:
-    """A device's own fit, else the nearest one. The text says which."""
+def device_of(profile: DeviceProfile) -> str:
+    return shipped_name(profile.name) or profile.name
+
+
+def family_of(profile: DeviceProfile) -> str:
+    """The shipped device at the end of its chain of `behaves_like`."""
+    like = _lender(profile)
+    return family_of(like) if like else device_of(profile)
+
+
+def _lender(profile: DeviceProfile) -> DeviceProfile | None:
+    if (like := profile.behaves_like) is None or like == "cpu":
+        is_known = device_of(profile) in fitted_efficiencies()
+        return None if is_known else shipped_profiles()[_USUAL_DEVICE]
+    if not (name := shipped_name(like)):
+        raise BadInput(
+            "The profile of {} has behaves_like: {}, which is no shipped device. {}",
+            profile.name,
+            like,
+            suggest(like, shipped_profiles()),
+        )
+    return shipped_profiles()[name]
+
+
+def _fitted_device(profile: DeviceProfile) -> str:
     fitted = fitted_efficiencies()
-    own = shipped_name(profile.name) or profile.name
-    device = own if own in fitted else profile.behaves_like or _USUAL_DEVICE
-    if device not in fitted:
-        if not (like := shipped_name(device)):
-            raise BadInput(
-                "The profile of {} has behaves_like: {}, which is no shipped device. {}",
-                profile.name,
-                device,
-                suggest(device, shipped_profiles()),
-            )
-        return efficiency_for(shipped_profiles()[like], stack)
-    chosen = next(name for name in (stack, *_NEAREST_STACKS, "seatrial") if name in fitted[device])
-    efficiency = fitted[device][chosen]
-    if chosen == "fsdp" != stack:  # its runs hide the link inside a node, and Megatron's show it
-        efficiency = efficiency.model_copy(update={"link": fitted[_USUAL_DEVICE]["megatron"].link})
-    return efficiency, tr("{} on {}", chosen, device)
+    own = next(filter(fitted.__contains__, (device_of(profile), profile.behaves_like)), None)
+    return own or _fitted_device(_lender(profile) or profile)
+
+
+def stack_on(profile: DeviceProfile, stack: Stack) -> Stack:
+    """MindSpeed is Megatron's port, so each stands for the other on the other's devices."""
+    if stack not in ("megatron", "mindspeed"):
+        return stack
+    has_port = "mindspeed" in fitted_efficiencies()[_fitted_device(profile)]
+    return "mindspeed" if has_port else "megatron"
+
+
+def efficiency_for(
+    profile: DeviceProfile, stack: Stack, compiled: bool = True, flash: bool = True
+) -> tuple[Efficiency, str]:
+    """A device's own constants, else the nearest device's. The text says whose runs gave them."""
+    device = _fitted_device(profile)
+    fitted, stack = fitted_efficiencies()[device], stack_on(profile, stack)
+    if "seatrial" in fitted:
+        return fitted["seatrial"], tr("{} on {}", "seatrial", device)
+    runs_of = "mindspeed" if "mindspeed" in fitted else stack.replace("seatrial", "fsdp")
+    return fitted[software_of(stack, compiled, flash)], tr("{} on {}", runs_of, device)
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,49 @@
-"""Anyone's table of runs: reads it, predicts each row, and fits efficiencies to measured rows."""
+"""Anyone's table of runs: reads it, and fits one device's efficiencies to its measured rows."""
 
 import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib import resources
 from pathlib import Path
-from statistics import fmean, median
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
+import yaml
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from seatrial.backends.profiles import DeviceProfile, find_profile
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, suggest
 from seatrial.core.installed import require
-from seatrial.core.results import Findings
 from seatrial.core.shape import Shape
-from seatrial.core.writing import write_csv
 from seatrial.distributed.layout import Layout
 from seatrial.files.numbers import decimal_mark_of, parse_number
 from seatrial.files.tables import Row, read_table
+from seatrial.stages.plan.columns import KNOWN, MEASURED, OTHER_NAMES
 from seatrial.stages.plan.estimate import Estimate, estimate
 from seatrial.stages.plan.machine import Efficiency, Machine, efficiency_for
 from seatrial.stages.plan.workload import Stack, Workload
+from seatrial.stages.train.setup import shape_of
+from seatrial.stages.train.spec import ModelSpec
 
 MAX_LAYERS = 10_000
-_REQUIRED = ["layers", "hidden", "heads", "vocab", "seq_len", "global_batch", "devices", "device"]
-MEASURED = "tokens_per_s_per_device"
+_REQUIRED = ["seq_len", "global_batch", "devices", "device"]
+_SIZES = ("layers", "hidden", "heads", "vocab")
 _UNMEASURED = ("", "-", "–", "—", "na", "n/a", "#n/a", "nan", "oom")
-_SPACED = [
-    *("seq_len", "global_batch", "micro_batch", "kv_heads", "head_size", "gated_ffn", "top_k"),
-    *("sequence_parallel", MEASURED),
-]
-_OTHER_NAMES = {name.replace("_", gap): name for name in _SPACED for gap in " -"}
-_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_UNSET = (None, "", "0")
+_YES, _NO = ("1", "true", "yes", "是"), ("0", "false", "no", "否")
+_SYNONYMS = {
+    "precision": {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float8": "fp8"},
+    "recompute": dict.fromkeys((*_YES, "完全"), "full")
+    | dict.fromkeys((*_NO, "无"), "none")
+    | {"选择性": "selective"},
+    "fp8": dict.fromkeys(("hybrid", "e4m3"), "1"),
+    "attention": dict.fromkeys(_YES, "flash") | dict.fromkeys(_NO, "standard"),
+    "stack": dict.fromkeys(("megatron-lm", "megatron-core", "nemo"), "megatron")
+    | {"mindspeed-llm": "mindspeed", "torchtitan": "fsdp"},
+}
 
 # An error of this share counts in full. A much larger one is an odd run, and counts less.
 _USUAL_ERROR = 0.01
@@ -42,7 +51,10 @@ _USUAL_ERROR = 0.01
 # the runs say nothing about stays where it is.
 _PULL = _USUAL_ERROR / math.log(2)
 # By whether it is a CPU. An accelerator's queue hides launches, and its messages are large.
-_NOT_FITTED = {True: {"network", "link"}, False: {"latency", "launch", "threads"}}
+_NOT_FITTED = {
+    True: {"network", "link", "fp8", "experts"},
+    False: {"latency", "launch", "threads", "fp8", "experts"},
+}
 _SHARES = ("matmul", "attention", "link", "network", "threads")
 
 
@@ -53,29 +65,60 @@ class TabledRun:
     profile: DeviceProfile
     measured: float | None
     """Tokens a second on each device."""
+    source: str = ""
+    """Who published it."""
+    memory_gib: float | None = None
+    """As published: what the process held, which is more than its tensors."""
+    ran_out_of_memory: bool = False
 
     def estimate(self, efficiency: Efficiency | None = None) -> Estimate:
-        efficiency = efficiency or efficiency_for(self.profile, self.load.stack)[0]
-        return estimate(self.load, Machine(self.profile, self.load.precision, efficiency))
+        load = self.load
+        if efficiency is None:
+            efficiency, _ = efficiency_for(
+                self.profile, load.stack, load.compiled, load.flash_attention
+            )
+        return estimate(load, Machine(self.profile, load.precision, efficiency))
 
     def predicted(self, efficiency: Efficiency | None = None) -> float:
         return self.estimate(efficiency).tokens_per_s / self.load.layout.ranks
 
 
 def read_runs(path: Path) -> list[TabledRun]:
-    if not (rows := read_table(path, _REQUIRED, _OTHER_NAMES)):
+    if not (rows := read_table(path, _REQUIRED, OTHER_NAMES)):
         raise BadInput("{} has no runs. Add rows below its header.", path)
-    runs, mark = [], decimal_mark_of(cell for row in rows for cell in row.cells.values())
-    for row in rows:
-        try:
-            runs.append(run := _Cells(row, mark).run())
-            run.estimate()
-        except BadInput as error:
-            raise BadInput("{}: {}", row.where, error) from None
-        except ValidationError as error:
-            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
-            raise BadInput("{}: {}", row.where, reason.replace("model.", "")) from None
-    return runs
+    mark = decimal_mark_of(v for row in rows for k, v in row.cells.items() if k != "model")
+    return [run_of(row, mark) for row in rows]
+
+
+def ignored_columns(path: Path) -> list[str]:
+    rows = read_table(path, _REQUIRED, OTHER_NAMES)
+    names = dict.fromkeys(name for row in rows for name in (*row.cells, *row.nested))
+    return [name for name in names if name and name not in KNOWN]
+
+
+def run_of(row: Row, decimal_mark: str | None = ".") -> TabledRun:
+    try:
+        run = _Cells(row, decimal_mark).run()
+        run.estimate()
+    except BadInput as error:
+        raise BadInput("{}: {}", row.where, error) from None
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise BadInput("{}: {}", row.where, reason.replace("model.", "")) from None
+    return run
+
+
+@cache
+def _shipped_models() -> dict[str, dict[str, Any]]:
+    """Those whose size does not follow from a budget or a corpus."""
+    folder = Path(str(resources.files("seatrial.conf"))) / "model"
+    read = {file.stem: yaml.safe_load(file.read_text("utf-8")) for file in folder.glob("*.yaml")}
+    return {name: keys for name, keys in read.items() if {"hidden", "vocab"} <= {*(keys or ())}}
+
+
+def _handle(name: str) -> str:
+    """`Qwen2.5-72B` is `qwen2_5_72b`."""
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 class _Cells:
@@ -89,59 +132,111 @@ class _Cells:
         if not (device := self._cells.get("device")):  # or it would name the working folder
             raise BadInput("device is empty. Give a shipped profile or a file, or remove the row.")
         count, profile = self._count, find_profile(device)
-        hidden, heads, seq_len = count("hidden"), count("heads"), count("seq_len")
+        shape, stack = self._shape(), self._word("stack", get_args(Stack))
+        precisions = tuple(dict.fromkeys([*profile.peak_tflops, "bf16", "fp16", "fp32", "fp8"]))
+        layout = self._layout(shape, stack)
+        load = Workload(
+            shape,
+            count("seq_len"),
+            count("global_batch"),
+            count("micro_batch", 1),
+            "fp8" if self._truth("fp8") else self._word("precision", precisions),  # type: ignore[arg-type]
+            layout,
+            compiled=self._truth("compile"),
+            stack=stack,  # type: ignore[arg-type]
+            flash_attention=self._word("attention", ("flash", "standard")) == "flash",
+            interleave=count("interleave", 1),
+            splits_norms=self._truth("sequence_parallel"),
+            whole_experts=self._has_whole_experts(layout, stack),
+        )
+        sharers = layout.dp if load.is_ours else load.data_ranks * layout.tp // load.expert_tp
+        if (
+            shape.heads % (layout.tp * layout.sp)
+            or math.gcd(sharers, shape.experts or 1) % layout.ep
+        ):
+            raise BadInput("tp times sp must divide heads, and ep both dp and experts.")
+        if load.seq_len % layout.sequence_ranks:
+            raise BadInput("cp times sp must divide seq_len. Correct one of them.")
+        if load.micro_batches < 1:
+            raise BadInput("global_batch is less than dp times micro_batch. Correct one of them.")
+        if load.interleave * layout.pp >= shape.layers + layout.pp:
+            raise BadInput("pp times interleave is more than layers. Correct one of them.")
+        model, source = self._cells.get("model", ""), self._cells.get("source", "")
+        results = (self._cells.get(name, "").lower() for name in (MEASURED, "step_seconds"))
+        return TabledRun(model, load, profile, self._measured(load), source, None, "oom" in results)
+
+    def _measured(self, load: Workload) -> float | None:
+        if self._cells.get(MEASURED, "").lower() not in _UNMEASURED:
+            return self._number(MEASURED)
+        if self._cells.get("step_seconds", "").lower() not in _UNMEASURED:
+            return load.tokens_per_step / self._number("step_seconds") / load.layout.ranks
+        return None
+
+    def _shape(self) -> Shape:
+        count = self._count
+        if missing := [name for name in _SIZES if not self._cells.get(name)]:
+            return self._shipped_shape(missing)
+        hidden, heads = count("hidden"), count("heads")
         experts = 0 if self._cells.get("experts", "") in ("", "0", "1") else count("experts")
-        is_gated = self._truth("gated_ffn") or bool(experts)
-        shape = Shape(
+        # Only gated models' configs leave the gate unsaid and the width other than four times.
+        ffn = count("ffn", 4 * hidden)
+        is_gated = self._truth("gated_ffn") if self._cells.get("gated_ffn") else ffn != 4 * hidden
+        is_gated |= bool(experts)
+        return Shape(
             architecture="llama" if is_gated else "pangu",
             layers=count("layers"),
             hidden=hidden,
             heads=heads,
             kv_heads=count("kv_heads", heads),
             head_size=count("head_size", max(1, hidden // heads)),
-            ffn=count("ffn", 4 * hidden),
+            ffn=ffn,
             vocab=count("vocab"),
-            positions=0 if is_gated else seq_len,
+            positions=0 if is_gated else count("seq_len"),
             experts=experts,
             top_k=count("top_k", 2) if experts else 2,
         )
-        load = Workload(
-            shape,
-            seq_len,
-            count("global_batch"),
-            count("micro_batch", 1),
-            self._word(
-                "precision", tuple(dict.fromkeys([*profile.peak_tflops, "bf16", "fp16", "fp32"]))
-            ),  # type: ignore[arg-type]
-            self._layout(shape),
-            stack=self._word("stack", get_args(Stack)),  # type: ignore[arg-type]
-            flash_attention=self._word("attention", ("flash", "standard")) == "flash",
-            interleave=count("interleave", 1),
-            splits_norms=self._truth("sequence_parallel"),
-        )
-        if load.micro_batches < 1:
-            raise BadInput("global_batch is less than dp times micro_batch. Correct one of them.")
-        if load.interleave * load.layout.pp > shape.layers:
-            raise BadInput("pp times interleave is more than layers. Correct one of them.")
-        has_measurement = self._cells.get(MEASURED, "").lower() not in _UNMEASURED
-        measured = self._number(MEASURED) if has_measurement else None
-        return TabledRun(self._cells.get("model", ""), load, profile, measured)
 
-    def _layout(self, shape: Shape) -> Layout:
-        tp, pp, devices = self._count("tp", 1), self._count("pp", 1), self._count("devices")
-        sp, ep = self._count("sp", 1), self._count("ep", 1)
-        dp = self._count("dp", max(1, devices // (tp * pp * sp)))
-        if (made := tp * pp * sp * dp) != devices:
-            raise BadInput("tp, pp, sp and dp make {} devices, not {}. Correct one.", made, devices)
-        if shape.heads % (tp * sp) or dp % ep or (shape.experts or 1) % ep:
-            raise BadInput("tp times sp must divide heads, and ep both dp and experts.")
-        if not pp <= shape.layers <= MAX_LAYERS:
-            raise BadInput("layers must be from pp={} to {}.", pp, MAX_LAYERS)
-        zero = int(self._word("zero", ("0", "1", "2", "3")))
-        recompute = self._word("recompute", ("none", "selective", "full"))
-        return Layout.model_validate(
-            {"tp": tp, "pp": pp, "dp": dp, "sp": sp, "ep": ep, "zero": zero, "recompute": recompute}
-        )
+    def _shipped_shape(self, missing: list[str]) -> Shape:
+        """The sizes that the row gives win over the model's."""
+        typed, shipped = self._cells.get("model", ""), _shipped_models()
+        keys = next((v for name, v in shipped.items() if _handle(name) == _handle(typed)), None)
+        if keys is None:
+            raise BadInput(
+                "It lacks {}, and model={!r} is no shipped model. Give either. {}",
+                ", ".join(missing),
+                typed,
+                suggest(typed.lower(), shipped),
+            )
+        sizes = (*_SIZES, "kv_heads", "head_size", "ffn", "experts", "top_k")
+        given = {name: self._count(name) for name in sizes if self._cells.get(name) not in _UNSET}
+        model = ModelSpec.model_validate(keys | given)
+        return shape_of(model, model.hidden or 0, 0, self._count("seq_len"))
+
+    def _layout(self, shape: Shape, stack: str) -> Layout:
+        sizes = {key: self._count(key, 1) for key in ("tp", "pp", "sp", "cp")}
+        devices, replica = self._count("devices"), math.prod(sizes.values())
+        dp = self._count("dp", max(1, devices // replica))
+        if (made := replica * dp) != devices:
+            raise BadInput(
+                "tp, pp, sp, cp and dp make {} devices, not {}. Correct one.", made, devices
+            )
+        if not sizes["pp"] <= shape.layers <= MAX_LAYERS:
+            raise BadInput("layers must be from pp={} to {}.", sizes["pp"], MAX_LAYERS)
+        usual = "3" if stack == "fsdp" else "1" if self._truth("distributed_optimizer") else "0"
+        rest = {
+            "dp": dp,
+            "ep": self._count("ep", 1),
+            "zero": int(self._word("zero", tuple(dict.fromkeys(usual + "0123")))),
+            "recompute": self._word("recompute", ("none", "selective", "full")),
+            "overlap": self._truth("overlap") or None,
+            "tp_overlap": self._truth("tp_overlap"),
+        }
+        return Layout.model_validate(sizes | rest)
+
+    def _has_whole_experts(self, layout: Layout, stack: str) -> bool:
+        """Unstated, each expert is split like the rest, if that leaves ranks enough for ep."""
+        usual = layout.tp if layout.data_ranks % layout.ep == 0 else 1
+        return stack != "seatrial" and self._count("etp", usual) < layout.tp
 
     def _number(self, column: str) -> float:
         typed = self._cells.get(column, "")
@@ -158,31 +253,13 @@ class _Cells:
 
     def _word(self, column: str, allowed: tuple[str, ...]) -> str:
         word = self._cells.get(column, "").lower().removesuffix(".0") or allowed[0]
+        word = _SYNONYMS.get(column, {}).get(word, word)
         if word not in allowed:
             raise BadInput("{} is {!r}. Choose from: {}.", column, word, ", ".join(allowed))
         return word
 
     def _truth(self, column: str) -> bool:
-        return _TRUTH[self._word(column, ("0", *_TRUTH.keys() - {"0"}))]
-
-
-def predict_runs(runs: list[TabledRun], out: Path) -> Findings:
-    rows, errors = [], []
-    for number, run in enumerate(runs, 1):
-        found, predicted = run.estimate(), run.predicted()
-        error = predicted / run.measured - 1 if run.measured else None
-        rows.append(
-            [number, predicted, found.seconds, found.mfu, found.memory_gib, run.measured, error]
-        )
-        errors += [] if error is None else [abs(error)]
-    header = ["row", f"predicted_{MEASURED}", "predicted_step_seconds", "predicted_mfu"]
-    header += ["predicted_memory_gib", MEASURED, "error"]
-    modelled: dict[str, float] = {"plan/runs": len(runs), "plan/measured_runs": len(errors)}
-    if errors:
-        summaries = {"mean": fmean(errors), "median": median(errors), "max": max(errors)}
-        modelled |= {f"plan/{name}_error": value for name, value in summaries.items()}
-    file = write_csv(out / "predictions.csv", header, rows)
-    return Findings(modelled=modelled, files={"plan/predictions": file})
+        return self._word(column, (*_NO, *_YES)) in _YES
 
 
 def fit_efficiency(runs: Sequence[TabledRun]) -> Efficiency:

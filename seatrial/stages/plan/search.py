@@ -1,4 +1,4 @@
-"""The layouts that our trainer runs, each with the least recomputation that fits, best first."""
+"""The layouts that a trainer runs, each with the least recomputation that fits, best first."""
 
 import math
 from bisect import bisect_left
@@ -17,11 +17,18 @@ from seatrial.stages.plan.estimate import Estimate, estimate, peak_bytes
 from seatrial.stages.plan.machine import Machine
 from seatrial.stages.plan.spec import MAX_DEVICES
 from seatrial.stages.plan.timing import step_seconds, straggling
-from seatrial.stages.plan.workload import Workload, stage_layers
+from seatrial.stages.plan.trainers import (
+    check_trainers_layout,
+    interleaves,
+    usual_settings,
+    zero_stages,
+)
+from seatrial.stages.plan.workload import Stack, Workload, stage_layers
 
 _MOST_TOKENS_A_MICRO_BATCH = 2**16
-# Tokens. With fewer, gathering the keys would outweigh attending to them.
-_LEAST_A_CONTEXT_RANK = 8192
+# Tokens. With fewer, gathering the keys would outweigh attending to them. Other trainers
+# overlap the two.
+_LEAST_A_CONTEXT_RANK, _LEAST_WHEN_OVERLAPPED = 8192, 4096
 _SECONDS = attrgetter("seconds")
 
 
@@ -40,6 +47,19 @@ class Problem:
     compiled: bool = False
     batch_per_device: int | None = None
     """Where the batch follows the number of devices."""
+    stack: Stack = "seatrial"
+    interleave: int = 1
+
+    @property
+    def is_ours(self) -> bool:
+        return self.stack == "seatrial"
+
+    def check(self, layout: Layout, is_whole: bool = True) -> None:
+        """Refuses what the trainer would. Unless `is_whole`, the layout has only what is fixed."""
+        if self.is_ours:
+            check_layout(layout, self.shape, self.seq_len, self.precision)
+        else:
+            check_trainers_layout(self.stack, layout, self.shape, self.seq_len, is_whole)
 
     def room_bytes(self, ranks: int) -> float:
         return self.usable_memory * self.machine.for_ranks(ranks).memory_bytes
@@ -49,7 +69,16 @@ class Problem:
 
     def workload(self, layout: Layout, micro_batch: int) -> Workload:
         sizes = (self.shape, self.seq_len, self.global_batch, micro_batch)
-        return Workload(*sizes, self.precision, layout, self.compiled)
+        return Workload(
+            *sizes,
+            self.precision,
+            layout,
+            self.compiled,
+            self.stack,
+            interleave=self.interleave,
+            splits_norms=not self.is_ours,
+            whole_experts=not self.is_ours and layout.ep > 1,
+        )
 
 
 def best_layouts(problem: Problem, count: int) -> list[Estimate]:
@@ -61,7 +90,12 @@ def best_layouts(problem: Problem, count: int) -> list[Estimate]:
     for least, layouts in sorted(bounded, key=lambda pair: pair[0]):
         if len(found) == count and least > found[-1].seconds:
             break
-        loads = (load for layout in layouts for load in _fitting(problem, layout))
+        loads = (
+            load
+            for layout in layouts
+            for chunks in interleaves(problem.stack, problem.shape, layout.pp)
+            for load in _fitting(replace(problem, interleave=chunks), layout)
+        )
         options = sorted((estimate(load, problem.machine) for load in loads), key=_SECONDS)
         found = sorted([*found, *options[:1]], key=_SECONDS)[:count]
     return found
@@ -123,7 +157,7 @@ def fewest_devices(problem: Problem, batch_is_fixed: bool) -> int | None:
 def _check_what_is_set(problem: Problem) -> None:
     """By the trainer's and the launcher's rules, so that the error names the real cause."""
     layout, devices = Layout(**problem.fixed), problem.devices
-    check_layout(layout, problem.shape, problem.seq_len, problem.precision)
+    problem.check(layout, is_whole=False)
     node, size = _ranks_a_node(problem, devices), problem.machine.profile.devices_per_node
     if not node:
         raise BadInput(
@@ -160,10 +194,12 @@ def _ranks_a_node(problem: Problem, devices: int | None) -> int:
 def _model_splits(problem: Problem, devices: int | None = None) -> Iterator[dict[str, int]]:
     """Every way to split the model itself, among a number of devices if one is given."""
     shape, node = problem.shape, _ranks_a_node(problem, devices)
-    most_cp = problem.seq_len // _LEAST_A_CONTEXT_RANK
+    most_cp = problem.seq_len // (
+        _LEAST_A_CONTEXT_RANK if problem.is_ours else _LEAST_WHEN_OVERLAPPED
+    )
     options = {
         "tp": divisors(math.gcd(shape.kv_heads, node)),
-        "sp": divisors(math.gcd(shape.heads, problem.seq_len)),
+        "sp": divisors(math.gcd(shape.heads, problem.seq_len)) if problem.is_ours else [1],
         "cp": [cp for cp in divisors(problem.seq_len) if cp == 1 or cp <= most_cp],
         "pp": [pp for pp in range(1, shape.layers + 1) if not devices or devices % pp == 0],
         "ep": divisors(shape.experts or 1),
@@ -172,7 +208,9 @@ def _model_splits(problem: Problem, devices: int | None = None) -> Iterator[dict
     for sizes in product(*options.values()):
         split = dict(zip(options, sizes, strict=True))
         is_even = shape.heads % (split["tp"] * split["sp"]) == 0
-        if is_even and (not devices or devices % math.prod(sizes) == 0):
+        # Other trainers share experts out among tensor and context ranks too.
+        ranks = math.prod(sizes) if problem.is_ours else _replica(split)
+        if is_even and (not devices or devices % ranks == 0):
             yield split
 
 
@@ -190,14 +228,16 @@ def _splits(problem: Problem) -> Iterator[list[Layout]]:
 
 def _with_zero(problem: Problem, split: dict[str, int]) -> Iterator[Layout]:
     """The layout in each ZeRO stage that the trainer allows."""
-    for zero in [problem.fixed["zero"]] if "zero" in problem.fixed else range(4):
+    for zero in [problem.fixed["zero"]] if "zero" in problem.fixed else zero_stages(problem.stack):
         if zero and zero > 1 and split["pp"] > 1:
             return
-        layout = Layout.model_construct(**{**problem.fixed, **split, "zero": zero})
+        usual = usual_settings(problem.stack, split["tp"], problem.compiled)
+        layout = Layout.model_construct(**{**usual, **problem.fixed, **split, "zero": zero})
         layout = layout.with_usual_overlap(problem.precision, problem.machine.profile.is_host)
         try:
-            check_layout(layout, problem.shape, problem.seq_len, problem.precision)
-            micro_batch_for(layout, problem.global_batch, problem.micro_batch)
+            problem.check(layout)
+            whole = layout if problem.is_ours else Layout.model_construct(dp=layout.dp)
+            micro_batch_for(whole, problem.global_batch, problem.micro_batch)
         except BadInput:
             continue
         yield layout
@@ -206,7 +246,7 @@ def _with_zero(problem: Problem, split: dict[str, int]) -> Iterator[Layout]:
 def _micro_batches(problem: Problem, layout: Layout) -> list[int]:
     if problem.micro_batch:
         return [problem.micro_batch]
-    least = 1 + (layout.tp_overlap and layout.tp > 1)
+    least = 1 + (problem.is_ours and layout.tp_overlap and layout.tp > 1)
     first, *larger = [n for n in divisors(problem.global_batch // layout.dp) if n >= least]
     return [
         first,
@@ -222,7 +262,9 @@ def _least_seconds(problem: Problem, layout: Layout) -> float:
     """No micro-batch beats this: all is cheapest with the largest, but the pipeline's bubble."""
     sizes, machine = _micro_batches(problem, layout), problem.machine.for_ranks(layout.ranks)
     parts = step_seconds(problem.workload(layout, sizes[-1]), machine)
-    saved = parts["pipeline_bubble"] * (1 - sizes[0] / sizes[-1])
+    chunks = max(interleaves(problem.stack, problem.shape, layout.pp))
+    saved = parts["pipeline_bubble"] * (1 - sizes[0] / sizes[-1] / chunks)
+    saved += parts["pipeline_communication"] * (chunks > 1)
     saved += parts["data_communication"] * bool(layout.overlap)  # recomputation may hide more
     return sum(parts.values()) - saved * (1 + straggling(machine, layout.ranks))
 
@@ -245,6 +287,8 @@ def _fitting(problem: Problem, layout: Layout) -> Iterator[Workload]:
     if not fits(_lean(problem, layout)):
         return
     for micro in _micro_batches(problem, layout):
+        if problem.interleave > 1 and problem.global_batch // layout.dp // micro % layout.pp:
+            continue  # an interleaved pipeline takes its micro-batches a stage's worth at a time
         if fits(plain := problem.workload(layout, micro)):
             yield plain
             continue
@@ -252,13 +296,15 @@ def _fitting(problem: Problem, layout: Layout) -> Iterator[Workload]:
             return
         if fits(selective := loaded("selective", micro)):
             yield selective
-        stages = stage_layers(problem.shape, problem.seq_len, layout.pp, True)
+        stages = stage_layers(problem.shape, problem.seq_len, layout.pp, problem.is_ours)
 
         def partly(each: int, micro: int = micro, stages: list[range] = stages) -> Workload:
             return loaded(tuple(layer for stage in stages for layer in stage[:each]), micro)
 
-        most = max(map(len, stages))
-        each = bisect_left(range(most), True, lo=1, key=lambda each: fits(partly(each)))
-        yield partly(each) if each < most else full
+        # Megatron recomputes equally many in each chunk, and torchtitan has no such count.
+        counts = range(0, max(map(len, stages)), problem.interleave)[1:]
+        counts = range(0) if problem.stack == "fsdp" else counts
+        place = bisect_left(counts, True, key=lambda each: fits(partly(each)))
+        yield partly(counts[place]) if place < len(counts) else full
         if micro * problem.seq_len // layout.sequence_ranks >= _MOST_TOKENS_A_MICRO_BATCH // 8:
             return

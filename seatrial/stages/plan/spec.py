@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -14,6 +14,8 @@ class PlanSpec(Spec):
     """Whether a trial trains in the plan's best layout. Set it as `parallel=auto`."""
     devices: Annotated[Count, Field(le=MAX_DEVICES)] | None = None
     """How many to plan for. Unset: the layout's ranks, or with none set, one node's."""
+    trainer: Literal["seatrial", "megatron", "mindspeed", "fsdp"] = "seatrial"
+    """Whose layouts `seatrial plan` searches: `seatrial`, `megatron`, `mindspeed` or `fsdp`."""
     layouts: Annotated[Count, Field(le=100)] = 5
     """How many of the best are listed."""
     usable_memory: Annotated[Positive, Field(le=1)] = 0.9

@@ -12,10 +12,13 @@ from seatrial.core.results import Findings
 from seatrial.core.spec import Precision, Record, Translatable, WithMessages
 from seatrial.core.writing import write_atomically, write_csv
 from seatrial.stages.plan.estimate import Estimate, estimate
+from seatrial.stages.plan.intervals import Interval, interval_of
 from seatrial.stages.plan.machine import Machine, efficiency_for
 from seatrial.stages.plan.search import Problem, best_layouts, fewest_devices, leanest
 from seatrial.stages.plan.spec import PlanSpec
 from seatrial.stages.plan.timing import bottleneck
+from seatrial.stages.plan.trainers import flags_for
+from seatrial.stages.plan.workload import Stack, Workload
 
 WHAT_IFS = ("peak", "memory bandwidth", "link speed")
 
@@ -38,6 +41,13 @@ class PlannedLayout(Record):
     gib_by_part: dict[str, float]
     bottleneck: Translatable
     overrides: list[str]
+    """Those that run it in seatrial. For another trainer there are `flags` instead."""
+    flags: list[str] = []
+    tokens_per_s_per_device: float | None = None
+    intervals: dict[str, tuple[float, float]] = {}
+    """The 90% interval of each figure above that has one, by its name."""
+    outside: list[Translatable] = []
+    """The respects in which it is outside the runs that the planner was fitted on."""
 
 
 class WhatIf(Record):
@@ -54,23 +64,32 @@ class Plan(WithMessages):
     room_gib: float
     layouts: list[PlannedLayout]
     what_if: list[WhatIf]
+    trainer: str = "seatrial"
 
 
-def planned(found: Estimate) -> PlannedLayout:
-    load, layout = found.load, found.load.layout
-    sizes = layout.model_dump(include={"dp", "tp", "pp", "sp", "cp", "ep"})
+def _overrides(load: Workload) -> list[str]:
+    layout = load.layout
     settings = layout.model_dump(mode="json", exclude_defaults=True) | {"zero": load.zero}
     settings |= {"recompute": layout.typed_recompute} if "recompute" in settings else {}
     overrides = [f"parallel.{key}={str(value).lower()}" for key, value in settings.items()]
     train = {"seq_len": load.seq_len, "global_batch": load.global_batch}
     overrides += [f"train.{key}={value}" for key, value in train.items()]
     overrides += [f"train.micro_batch={load.micro_batch}", f"train.precision={load.precision}"]
-    overrides += [f"train.compile={str(load.compiled).lower()}"]
+    return [*overrides, f"train.compile={str(load.compiled).lower()}"]
+
+
+def split_of(load: Workload) -> str:
+    sizes = load.layout.model_dump(include={"dp", "tp", "pp", "sp", "cp", "ep"})
+    sizes["interleave"] = load.interleave
+    shown = [f"{key}={size}" for key, size in sizes.items() if size > 1 or key == "dp"]
+    return " ".join([*shown, f"zero={load.zero}"])
+
+
+def planned(found: Estimate, spread: float | None = None) -> PlannedLayout:
+    load, layout, interval = found.load, found.load.layout, interval_of(found, spread)
     is_named = isinstance(layout.recompute, str)
     return PlannedLayout(
-        split=" ".join(
-            [*(f"{k}={v}" for k, v in sizes.items() if v > 1 or k == "dp"), f"zero={load.zero}"]
-        ),
+        split=split_of(load),
         micro_batch=load.micro_batch,
         recompute=str(layout.recompute) if is_named else f"{len(layout.recompute)} layers",
         step_seconds=found.seconds,
@@ -80,7 +99,11 @@ def planned(found: Estimate) -> PlannedLayout:
         seconds_by_part=found.parts,
         gib_by_part={part: size / 2**30 for part, size in found.memory.items()},
         bottleneck=bottleneck(found.parts),
-        overrides=overrides,
+        overrides=_overrides(load) if load.is_ours else [],
+        flags=[] if load.is_ours else flags_for(load),
+        tokens_per_s_per_device=found.tokens_per_s_per_device,
+        intervals=interval.ranges(found),
+        outside=interval.outside,
     )
 
 
@@ -105,13 +128,20 @@ class NothingFits(RunFailed):
 class Planned:
     best: Estimate
     findings: Findings
+    interval: Interval
 
 
-def machine_of(profile: DeviceProfile, precision: Precision, spec: PlanSpec) -> Machine:
+def machine_of(
+    profile: DeviceProfile,
+    precision: Precision,
+    spec: PlanSpec,
+    stack: Stack = "seatrial",
+    compiled: bool = True,
+) -> Machine:
     if spec.oversubscription and profile.between:
         between = profile.between.model_copy(update={"oversubscription": spec.oversubscription})
         profile = profile.model_copy(update={"between": between})
-    return Machine(profile, precision, efficiency_for(profile, "seatrial")[0])
+    return Machine(profile, precision, efficiency_for(profile, stack, compiled)[0])
 
 
 def search(problem: Problem, spec: PlanSpec, batch_is_fixed: bool = True) -> list[Estimate]:
@@ -141,15 +171,21 @@ def search(problem: Problem, spec: PlanSpec, batch_is_fixed: bool = True) -> lis
     )
 
 
-def describe(found: Sequence[Estimate], spec: PlanSpec, out: Path) -> Planned:
-    """The findings and files of a list of layouts, of which the first is the plan."""
+def describe(
+    found: Sequence[Estimate], spec: PlanSpec, out: Path, spread: float | None = None
+) -> Planned:
+    """The findings and files of a list of layouts, of which the first is the plan.
+
+    `spread` is as `interval_of` takes it.
+    """
     best, profile = found[0], found[0].machine.profile
     plan = Plan(
         device=profile.name,
         devices=best.load.layout.ranks,
         room_gib=spec.usable_memory * best.machine.memory_bytes / 2**30,
-        layouts=[planned(one) for one in found],
+        layouts=[planned(one, spread) for one in found],
         what_if=what_ifs(best, spec.what_if),
+        trainer=best.load.stack,
     )
     write_atomically(out / "plan.json", plan.model_dump_json(indent=1))
     sweep = [(row.what, row.factor, row.mfu, row.step_seconds) for row in plan.what_if]
@@ -158,7 +194,10 @@ def describe(found: Sequence[Estimate], spec: PlanSpec, out: Path) -> Planned:
         "plan/step_seconds": best.seconds,
         "plan/memory_gib": best.memory_gib,
         "plan/tokens_per_s": best.tokens_per_s,
+        "plan/tokens_per_s_per_device": best.tokens_per_s_per_device,
         "plan/mfu": best.mfu,
+        **{f"plan/{name}_low": low for name, (low, _) in first.intervals.items()},
+        **{f"plan/{name}_high": high for name, (_, high) in first.intervals.items()},
         "plan/devices": plan.devices,
         "plan/params": best.load.shape.params,
         "plan/tokens_per_step": best.load.tokens_per_step,
@@ -173,9 +212,11 @@ def describe(found: Sequence[Estimate], spec: PlanSpec, out: Path) -> Planned:
     }
     environment = {
         "plan_device": profile.name,
-        "plan_efficiencies": efficiency_for(profile, "seatrial")[1],
+        "plan_efficiencies": efficiency_for(profile, best.load.stack)[1],
+        "plan_trainer": best.load.stack,
     }
-    return Planned(best, Findings(modelled=modelled, files=files, environment=environment))
+    findings = Findings(modelled=modelled, files=files, environment=environment)
+    return Planned(best, findings, interval_of(best, spread))
 
 
 def plan_errors(planned: Planned, trained: Findings) -> Findings:

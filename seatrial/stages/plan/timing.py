@@ -75,9 +75,11 @@ class _Costs:
         self.head = self._priced(head(load) * _WITH_BACKWARD + vision(load) * seeing)
         self.core_again = sum(self._priced(core).values())
         self.exchanges = self._exchanges(sum(self.layer.values()))
-        again = rest + core
+        again, self.selective_again = rest + core, self.core_again
         if load.stack == "fsdp":  # torch stops recomputing once it has every input that it needs
             again += last_matmul(load) * -1
+            # Its selective recomputation keeps attention's output and every other matmul's.
+            self.selective_again = sum(self._priced(rest).values()) / 2
         self.layer_again = sum(self._priced(again).values()) + sum(self.exchanges.values())
 
     def micro_batch(self, stage: Stage) -> Seconds:
@@ -88,10 +90,13 @@ class _Costs:
             parts = {part: seconds + self.head[part] for part, seconds in parts.items()}
         parts |= {part: 2 * seconds * stage.layers for part, seconds in self.exchanges.items()}
         selective = (stage.layers - stage.recomputed) * (load.usual_recompute == "selective")
-        parts["recomputation"] = stage.recomputed * self.layer_again + selective * self.core_again
+        parts["recomputation"] = stage.recomputed * self.layer_again
+        parts["recomputation"] += selective * self.selective_again
         # Each micro-batch's gradients are added to those before, in fp32.
         held = load.partition_of(stage) if load.zero > 1 else sum(load.params_of(stage))
         added = held * (8 + load.width * load.is_ours)
+        if load.is_megatron:  # by the matmul that makes them
+            added *= _COST_WHEN_HIDDEN
         parts["memory_bound"] += added / machine.bytes_per_s * (1 - 1 / max(1, load.micro_batches))
         if load.is_ours:
             hooks = self._tensors(stage) * _LAUNCHES_A_TENSOR[load.zero] * (load.zero > 1)
@@ -102,6 +107,8 @@ class _Costs:
         if layout.pp > 1:
             sent = size if load.is_ours else size / layout.tp
             sends = 2 * load.interleave * machine.send_seconds(sent, layout.ranks)
+            if layout.overlap and load.interleave > 1:  # another chunk computes meanwhile
+                sends = _exposed(sends, sum(parts.values()))
             parts["pipeline_communication"] = sends
         return parts
 
@@ -139,6 +146,8 @@ class _Costs:
         is_overlapped = load.stack == "fsdp" or load.layout.overlap
         if is_overlapped and not self.machine.profile.is_host:
             during = _exposed(during, micro_batch_seconds)
+            if load.layout.overlap and not load.is_ours:  # behind the next forward pass
+                after = _exposed(after, micro_batch_seconds / _WITH_BACKWARD)
         return during * (load.micro_batches if zero > 1 else 1) + after
 
     def _over_data_ranks(self, kind: Collective, stage: Stage, pieces: float) -> float:
@@ -146,7 +155,7 @@ class _Costs:
         dense, experts = load.params_of(stage)
         groups = [(dense, load.data_ranks, layout.tp)]
         if experts:
-            groups.append((experts, load.data_ranks // layout.ep, layout.tp * layout.ep))
+            groups.append((experts, load.expert_data_ranks, load.expert_tp * layout.ep))
         return pieces * sum(
             self.machine.collective_seconds(kind, params * load.width / pieces, ranks, stride)
             for params, ranks, stride in groups
@@ -156,9 +165,11 @@ class _Costs:
         """A layer's collectives in one direction. The backward pass has as many again."""
         load, layout, shape, machine = self.load, self.load.layout, self.load.shape, self.machine
         size = load.tokens * load.width
-        tensor = 2 * self._tensor_sum(size * shape.hidden)
+        tensor = (2 - load.routed * load.whole_experts) * self._tensor_sum(size * shape.hidden)
         if layout.tp_overlap and not machine.profile.is_host:
             tensor = _exposed(tensor, layer_seconds / 4)
+        elif load.is_megatron:  # the backward pass's half runs beside the weights' gradients
+            tensor = (tensor + _exposed(tensor, layer_seconds / 4)) / 2
         heads = (
             shape.query_width,
             *[max(shape.kv_width, layout.sp * layout.tp * shape.head_size)] * 2,
@@ -168,8 +179,11 @@ class _Costs:
             for one in (*heads, shape.query_width)
         )
         keys = 2 * heads[1] / layout.tp * size * layout.cp
-        sequence += machine.collective_seconds("all_gather", keys, layout.cp, layout.tp * layout.sp)
-        routed, stride = size * shape.hidden * shape.top_k, layout.tp * layout.sequence_ranks
+        ring = machine.collective_seconds("all_gather", keys, layout.cp, layout.tp * layout.sp)
+        # Other trainers attend to one rank's keys while the next arrive.
+        sequence += ring if load.is_ours else _exposed(ring, self.core_again)
+        routed = load.routed_tokens * load.width * shape.hidden * shape.top_k
+        stride = layout.tp * layout.sequence_ranks if load.is_ours else load.expert_tp
         expert = (
             2 * load.routed * machine.collective_seconds("all_to_all", routed, layout.ep, stride)
         )
@@ -187,12 +201,15 @@ class _Costs:
         return stage.layers * (12 if shape.is_pangu else 7 if shape.experts else 6) + 3
 
     def _priced(self, work: Work) -> Seconds:
-        machine = self.machine
+        machine, efficiency = self.machine, self.machine.efficiency
+        flops = work.matmul_flops + work.fp8_flops / (machine.fp8_gain * efficiency.fp8)
+        flops += work.expert_flops * (1 / efficiency.experts - 1)
+        # An accelerator fetches the next tile of a matmul while it multiplies.
+        operands = work.matmul_bytes * (1 if machine.profile.is_host else _COST_WHEN_HIDDEN)
         return {
-            "matmuls": (work.matmul_flops + work.fp8_flops / machine.fp8_gain)
-            / machine.matmul_flops,
+            "matmuls": flops / machine.matmul_flops,
             "attention": work.attention_flops / machine.attention_flops,
-            "memory_bound": (work.matmul_bytes + work.other_bytes) / machine.bytes_per_s,
+            "memory_bound": (operands + work.other_bytes) / machine.bytes_per_s,
             "launches": work.kernels * machine.launch_seconds,
         }
 

@@ -41,16 +41,22 @@ class Workload:
     precision: Precision
     layout: Layout
     compiled: bool = False
-    # The rest describes other trainers, for their published runs.
+    # The rest describes other trainers.
     stack: Stack = "seatrial"
     flash_attention: bool = True
     interleave: int = 1
     splits_norms: bool = False
     """Megatron's sequence parallelism: tensor ranks split what they would otherwise each repeat."""
+    whole_experts: bool = False
+    """Tensor ranks share out the experts and the tokens, and do not split each expert."""
 
     @property
     def is_ours(self) -> bool:
         return self.stack == "seatrial"
+
+    @property
+    def is_megatron(self) -> bool:
+        return self.stack in ("megatron", "mindspeed")
 
     @cached_property
     def zero(self) -> int:
@@ -82,6 +88,20 @@ class Workload:
     @cached_property
     def data_ranks(self) -> int:
         return self.layout.data_ranks
+
+    @cached_property
+    def expert_tp(self) -> int:
+        return 1 if self.whole_experts else self.layout.tp
+
+    @cached_property
+    def expert_data_ranks(self) -> int:
+        """Those that hold the same experts."""
+        return self.data_ranks * self.layout.tp // (self.expert_tp * self.layout.ep)
+
+    @cached_property
+    def routed_tokens(self) -> float:
+        """Of a micro-batch, those that one rank sends to experts."""
+        return self.tokens * self.expert_tp / self.layout.tp
 
     @property
     def usual_recompute(self) -> Recompute:
@@ -135,6 +155,7 @@ class Workload:
         widths = (layers - routed) * shape.dense_width + routed * shape.shared_ffn
         whole = (2 * layers + routed * shape.experts) * shape.hidden
         experts = routed * a_width * shape.ffn * shape.experts / layout.ep
+        experts *= layout.tp / self.expert_tp
         return layers * attention + a_width * widths + whole, experts
 
     @property
@@ -153,16 +174,19 @@ class Workload:
     def partition_of(self, stage: Stage) -> float:
         """The weights whose optimizer state a rank holds."""
         dense, experts = self.params_of(stage)
-        return (
-            (dense + experts * self.layout.ep) / self.data_ranks if self.zero else dense + experts
-        )
+        if not self.zero:
+            return dense + experts
+        return dense / self.data_ranks + experts / max(1, self.expert_data_ranks)
 
 
 @cache
 def stage_layers(shape: Shape, seq_len: int, stages: int, is_balanced: bool) -> list[range]:
-    """Other trainers give each stage equally many."""
+    """Other trainers give each stage equally many, and the last, with the head, what is left."""
     if is_balanced:
         return Layout(pp=stages).stages(shape, seq_len)
+    each = -(-shape.layers // stages)
+    if each * (stages - 1) < shape.layers:
+        return [range(n, min(n + each, shape.layers)) for n in range(0, shape.layers, each)]
     return [
         range(shape.layers * n // stages, shape.layers * (n + 1) // stages) for n in range(stages)
     ]
@@ -177,6 +201,8 @@ class Work:
     other_bytes: float = 0.0
     kernels: float = 0.0
     fp8_flops: float = 0.0
+    expert_flops: float = 0.0
+    """Of the matmuls' FLOPs, those in grouped products."""
 
     def __add__(self, other: "Work") -> "Work":
         return Work(
@@ -194,10 +220,15 @@ def matmul(rows: float, inner: float, columns: float, width: int) -> Work:
 
 def linear(load: Workload, inner: float, columns: float) -> Work:
     """A block's dense layer. In fp8 each factor is read for its scale, and then cast."""
-    work = matmul(load.tokens, inner, columns, load.width)
-    if load.precision != "fp8":
+    return _cast_matmul(load, load.tokens, inner, columns, load.precision == "fp8")
+
+
+def _cast_matmul(load: Workload, rows: float, inner: float, columns: float, in_fp8: bool) -> Work:
+    work = matmul(rows, inner, columns, load.width)
+    if not in_fp8:
         return work
-    casts = 4 * inner * (load.tokens + columns)
+    # Transformer Engine casts a weight once a step, and an input in the kernel that makes it.
+    casts = inner * rows if load.stack == "megatron" else 4 * inner * (rows + columns)
     return replace(work, matmul_flops=0, fp8_flops=work.matmul_flops, other_bytes=casts, kernels=5)
 
 
@@ -211,10 +242,14 @@ def layer_without_attention(load: Workload, is_host: bool) -> Work:
     )
     experts = shape.experts // load.layout.ep or 1
     chosen = shape.top_k if shape.experts else 1
-    rows, ups = tokens * chosen / experts, 2 if shape.is_gated else 1
+    rows, ups = load.routed_tokens * chosen / experts, 2 if shape.is_gated else 1
     work = _attention_projections(load)
     if shape.experts:
-        each = matmul(rows, hidden, ups * ffn, width) + matmul(rows, ffn, hidden, width)
+        wide = shape.ffn / load.expert_tp
+        in_fp8 = load.precision == "fp8" and load.stack == "megatron"
+        each = _cast_matmul(load, rows, hidden, ups * wide, in_fp8)
+        each += _cast_matmul(load, rows, wide, hidden, in_fp8)
+        each = replace(each, expert_flops=each.matmul_flops + each.fp8_flops)
         work += replace(each * experts, kernels=2) * load.routed  # two grouped products
     if unrouted := load.unrouted_ffn:
         work += linear(load, hidden, ups * unrouted) + linear(load, unrouted, hidden)
@@ -231,6 +266,7 @@ def layer_without_attention(load: Workload, is_host: bool) -> Work:
     if shape.experts:
         work += matmul(tokens, hidden, shape.experts, 4) * load.routed
         routing, kernels = load.routed * (11 * chosen + 2) * hidden, kernels + 30
+        routing *= load.routed_tokens / tokens
     moved = tokens * width * (repeated + rope + activation + routing)
     return work + Work(other_bytes=moved, kernels=kernels)
 
@@ -291,7 +327,7 @@ def head(load: Workload) -> Work:
     """The work of the output head and the loss, whose passes over the logits are in fp32."""
     columns = load.shape.vocab / load.layout.tp
     # torch's own loss casts them and keeps each pass apart, which doubles the traffic.
-    passes = 4 if load.stack == "fsdp" else 2
+    passes = 4 if load.stack == "fsdp" and not load.compiled else 2
     scored = load.tokens - load.micro_batch * max(0, load.shape.patches - 1)
     loss = Work(other_bytes=passes * 4 * scored * columns, kernels=12)
     return matmul(scored, load.shape.hidden, columns, load.width) + loss
