@@ -51,7 +51,7 @@ def test_a_plan_leads_with_its_days_and_a_shell_takes_its_wrapped_overrides(tmp_
     keys = ["model=llama3_1_8b", "device=h100", "plan.devices=16", "plan.tokens=300B"]
     done = seatrial("plan", *keys, "plan.layouts=1", "report.enabled=false", f"out={tmp_path}")
     days = Result.read(tmp_path).metrics["plan/days"]
-    assert f"The run takes {days:,.1f} days." in done.stdout.splitlines()[1]
+    assert f"The run takes {days:.0f} (" in "".join(done.stdout.splitlines()[1:3])
     assert widest(done.stdout, tmp_path) <= 100
     (line,) = (x for x in done.stdout.replace("\\\n", "").splitlines() if "   parallel." in x)
     spec = compose(shlex.split(line))
