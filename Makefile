@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DATA ?= ../shared/data
 PEERS := $(VENV)/peers
 RELEASE := $(PEERS)/ef4046f
-BENCHMARKS := $(addprefix bench-,demo accept training experts gpu eval data parity memory checks continued screen faults launcher slow-files verdicts import plans scaling forecast)
+BENCHMARKS := $(addprefix bench-,demo accept training experts gpu eval data parity memory checks continued screen faults launcher slow-files verdicts import plans calibration goodput scaling forecast)
 
 .PHONY: accept run test suite lint quick messages docs install bench $(BENCHMARKS)
 
@@ -97,6 +97,14 @@ bench-import: install
 bench-plans: install | $(DATA)/published
 	$(BIN)/python benchmarks/published_runs.py $(DATA)/published/runs.csv \
 		$(DATA)/field/baselines/published_throughput.csv
+
+bench-calibration: install
+	$(BIN)/python benchmarks/calibration.py layouts
+	$(BIN)/python benchmarks/calibration.py trials $(ARGS)
+
+bench-goodput: install | $(DATA)/field
+	$(BIN)/python benchmarks/goodput.py $(DATA)/field/failure_traces/infinitehbd_fault_trace.json
+	$(BIN)/python benchmarks/goodput.py
 
 bench-scaling: install | $(DATA)/scaling
 	$(BIN)/python benchmarks/scaling_laws.py $(DATA)/scaling/chinchilla_epoch.csv --trials 0

@@ -16,6 +16,8 @@ from seatrial.report.terminal import say
 from seatrial.stages.plan.predictions import predict_table
 from seatrial.stages.plan.stage import NothingFits
 from seatrial.stages.scaling.stage import fit_table
+from seatrial.stages.train.failures import check_failures
+from seatrial.stages.verdict.runs import Run
 from seatrial.trial.inputs import vocab_of
 from seatrial.trial.planning import dry_run
 from seatrial.trial.recipe import with_recipe
@@ -39,7 +41,8 @@ def run_plan(request: Request) -> int:
 
 
 def _plan(request: Request) -> int:
-    profile = None
+    check_failures(request.spec.projection)
+    profile, runs = None, _calibrating_runs(request)
     if request.spec.workload.name and not request.spec.plan.runs:
         request = sized(request, profile := profile_to_plan_for(request.spec, say))
     request = with_departures(with_recipe(request))
@@ -52,7 +55,7 @@ def _plan(request: Request) -> int:
         else:
             hidden = spec.model.hidden or spec.scaling.candidates[0]
             vocab, profile = vocab_of(spec), profile or profile_to_plan_for(spec, say)
-            findings = dry_run(request, hidden, vocab, profile, out / "plan", sink)
+            findings = dry_run(request, hidden, vocab, profile, out / "plan", sink, runs)
             findings |= workload_findings(request, sink)
     except NothingFits as failure:
         findings, error = failure.findings, message_of(failure)
@@ -65,6 +68,17 @@ def _plan(request: Request) -> int:
     print_plan(result, out)
     print_summary(result, out)
     return 0
+
+
+def _calibrating_runs(request: Request) -> list[Run]:
+    """A plan's own model and batch say nothing of a log's, so only `log` keys fill its gaps."""
+    if not (names := request.spec.calibration.runs):
+        return []
+    from seatrial.flows.comparison import find_runs
+    from seatrial.flows.importing import Importer
+
+    spec = request.spec
+    return find_runs(names, spec.home, Importer(spec))
 
 
 def run_fit(request: Request) -> int:

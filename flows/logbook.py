@@ -28,7 +28,7 @@ from seatrial.tracking.tracker import Tracker
 from seatrial.trial.inputs import describe_environment
 from seatrial.trial.spec import Request, Stage
 
-_TIMED = ("screen", "doctor", "train", "posttrain", "speedup")
+_TIMED = ("screen", "doctor", "plan", "train", "posttrain", "speedup")
 _HURRIED_SECONDS = 10
 
 

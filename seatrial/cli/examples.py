@@ -90,6 +90,8 @@ EXAMPLES: dict[str, tuple[list[str], dict[str, str]]] = {
             "plan.devices": "how many there are",
             "plan.trainer": "seatrial, megatron, mindspeed or fsdp",
             "plan.tokens": "the run's length, for its days and cost",
+            "calibration.measure": "first time the model on the devices at hand",
+            "projection.failures": "a record of faults, for goodput and spare nodes",
             "plan.price_per_device_hour": "in any currency",
         },
     ),

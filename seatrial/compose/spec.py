@@ -59,9 +59,10 @@ _TEXT_KEYS = {
     *("launcher.exclude", "screen.topology", "screen.previous", "screen.only"),
     *("schedule.screen.cron", "plan.runs", "checkpoint.local", "checkpoint.durable"),
     *("eval.template", "eval.path", "eval.model", "eval.split", "train.init"),
+    *("projection.failures", "calibration.runs"),
     *("log.step_column", "log.loss_column", "log.time_column"),
 }
-_LISTS = ("compare.baseline", "launcher.exclude", "screen.only")
+_LISTS = ("calibration.runs", "compare.baseline", "launcher.exclude", "screen.only")
 MAPPING_KEYS = ("train.mix", "data.text_key")
 _CONFIG = "model_config"
 _PAIR = re.compile(r"[^{},]+:[^{},]+")

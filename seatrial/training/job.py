@@ -104,6 +104,8 @@ class TrainJob(Spec):
     kernels_file: Path | None = None
     """Where the choice of kernels is kept for later attempts."""
     measure_peak: bool = False
+    is_probe: bool = False
+    """It is run only to be timed, so other use of its device is reported."""
     profiled_device: DeviceProfile | None = None
     """Its peak counts if the ranks find that they run on that device."""
     fingerprint: Path | None = None

@@ -48,8 +48,9 @@ _RUN_OVER_PROBE = 8
 
 def train(job: TrainJob, rank: Rank, must_stop: Callable[[], bool]) -> None:
     peak, began = None, time.perf_counter()
-    if job.measure_peak:
+    if job.measure_peak or job.is_probe:
         warn_of_other_use(rank)
+    if job.measure_peak:
         rank.emit(peak := find_peak(rank, job.precision, job.profiled_device))
     rank.backend.forget_peak_memory()
     rank.backend.pin(rank.local_index, rank.slots)

@@ -49,6 +49,7 @@ _FREE_KEYS = (
     "data.strict",
     "compare.",
     "accept.",
+    "calibration.",
     "log.",
     "schedule.",
     "multirun.",

@@ -1,6 +1,7 @@
 """Picks from a request what the planner needs, alone or within a trial."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,16 @@ from seatrial.core.updates import Notice, Sink
 from seatrial.distributed.layout import Layout, check_layout, micro_batch_for
 from seatrial.stages.doctor.stage import every_device
 from seatrial.stages.plan.budget import budget_findings, run_goodput
+from seatrial.stages.plan.calibration import spread_after
 from seatrial.stages.plan.estimate import Estimate, estimate
-from seatrial.stages.plan.machine import stack_on
+from seatrial.stages.plan.machine import Machine, stack_on
 from seatrial.stages.plan.search import Problem
 from seatrial.stages.plan.stage import NothingFits, Planned, describe, machine_of, search
 from seatrial.stages.plan.workload import Stack
 from seatrial.stages.train.setup import Setup, precision_for, shape_of
 from seatrial.stages.train.spec import TrainSpec
+from seatrial.stages.verdict.runs import Run
+from seatrial.trial.calibrating import Calibration, calibrate
 from seatrial.trial.spec import Request, TrialSpec
 from seatrial.trial.standard import beside_published
 
@@ -31,9 +35,18 @@ _SPLIT = {"dp", "tp", "pp", "sp", "cp", "ep"}
 
 
 def dry_run(
-    request: Request, hidden: int, vocab: int, profile: DeviceProfile, out: Path, sink: Sink
+    request: Request,
+    hidden: int,
+    vocab: int,
+    profile: DeviceProfile,
+    out: Path,
+    sink: Sink,
+    runs: Sequence[Run] = (),
 ) -> Findings:
-    """Plans, searching whatever is not set. On a CPU, only with `plan.devices` or `auto`."""
+    """Plans, searching whatever is not set. On a CPU, only with `plan.devices` or `auto`.
+
+    `runs` are those that `calibration.runs` names.
+    """
     spec, train, fixed = request.spec, request.spec.train, _chosen_layout(request)
     is_search = bool(spec.plan.devices or spec.plan.choose or not profile.is_host)
     has_ranks = not is_search or (fixed.keys() & _SPLIT and not spec.plan.choose)
@@ -67,15 +80,17 @@ def dry_run(
         stack=stack,
         machine=machine_of(problem.machine.profile, precision, spec.plan, stack, compiled),
     )
-    if is_search:
-        found = _search(request, problem, batch_is_fixed)
-    else:
-        found = [_as_it_is(problem, spec.parallel)]
-        if found[0].memory_gib * 2**30 > problem.room_bytes(devices):
-            load = found[0].load
-            alone = replace(problem, fixed=dict(load.layout), micro_batch=load.micro_batch)
-            search(alone, spec.plan)  # it raises, and says by how much and what would fit
-    findings = _finished(spec, found, out, sink).findings
+
+    def layouts(machine: Machine) -> list[Estimate]:
+        own = replace(problem, machine=machine)
+        return _search(request, own, batch_is_fixed) if is_search else [_fitting(own, spec)]
+
+    found, calibration = layouts(problem.machine), None
+    if request.command == "plan" and (
+        calibration := calibrate(request, found[0], None, runs, out, sink)
+    ):
+        found = layouts(calibration.machine)
+    findings = _finished(spec, found, out, sink, calibration).findings
     if not (spec.workload.name and train.steps):
         return findings
     seconds = train.steps * found[0].seconds
@@ -87,6 +102,14 @@ def dry_run(
     sink(Notice(text))
     findings |= Findings(modelled={"plan/run_seconds": seconds})
     return findings | beside_published(request, profile.name, precision, devices, sink)
+
+
+def _fitting(problem: Problem, spec: TrialSpec) -> Estimate:
+    found = _as_it_is(problem, spec.parallel)
+    if found.memory_gib * 2**30 > problem.room_bytes(problem.devices):
+        alone = replace(problem, fixed=dict(found.load.layout), micro_batch=found.load.micro_batch)
+        search(alone, spec.plan)  # it raises, and says by how much and what would fit
+    return found
 
 
 def _trainer(request: Request, profile: DeviceProfile, sink: Sink) -> Stack:
@@ -133,7 +156,10 @@ def plan_trial(
 ) -> Planned:
     """Plans the full run: in its own layout, or under `parallel=auto`, in the best."""
     spec, train = request.spec, setup.train
-    planned = _finished(spec, _trial_layouts(request, setup, shape, steps), out, sink)
+    found = _trial_layouts(request, setup, shape, steps)
+    if calibration := calibrate(request, found[0], steps, (), out, sink):
+        found = _trial_layouts(request, setup, shape, steps, calibration.machine)
+    planned = _finished(spec, found, out, sink, calibration)
     if not steps:
         return planned
     validated = math.ceil(steps / math.ceil(steps / train.validations)) * train.val_sequences
@@ -143,7 +169,9 @@ def plan_trial(
     return replace(planned, findings=findings)
 
 
-def _trial_layouts(request: Request, setup: Setup, shape: Shape, steps: int) -> list[Estimate]:
+def _trial_layouts(
+    request: Request, setup: Setup, shape: Shape, steps: int, machine: Machine | None = None
+) -> list[Estimate]:
     spec, profile = request.spec, _trial_profile(setup)
     if profile is None:
         raise BadInput(
@@ -152,7 +180,9 @@ def _trial_layouts(request: Request, setup: Setup, shape: Shape, steps: int) -> 
     precision = precision_for(setup.train, setup.cluster)
     ranks, fixed = setup.layout.ranks, _chosen_layout(request)
     problem = _problem(spec, setup.train, shape, profile, precision, ranks, fixed)
-    problem = replace(problem, compiled=setup.compiles(shape, steps))
+    problem = replace(
+        problem, compiled=setup.compiles(shape, steps), machine=machine or problem.machine
+    )
     if not spec.plan.choose:
         return [_as_it_is(problem, setup.layout)]
     devices = spec.plan.devices or every_device(setup.cluster)
@@ -258,10 +288,13 @@ def usual_batch(devices: int, seq_len: int) -> int:
 
 
 def _finished(
-    spec: TrialSpec, found: list[Estimate], out: Path, sink: Sink, spread: float | None = None
+    spec: TrialSpec, found: list[Estimate], out: Path, sink: Sink, calibration: Calibration | None
 ) -> Planned:
-    """`spread` is a calibration's, which then stands in for the published runs."""
+    """A calibration's interval stands in for that of the published runs."""
+    spread = spread_after(found[0], calibration.timings) if calibration else None
     planned = describe(found, spec.plan, out, spread)
+    if calibration:
+        planned = replace(planned, findings=planned.findings | calibration.findings)
     fitted_on = planned.findings.environment["plan_efficiencies"]
     if spread is None and not fitted_on.startswith("seatrial"):
         text = tr(

@@ -26,6 +26,7 @@ from seatrial.stages.doctor.profile import DoctorSpec
 from seatrial.stages.drill import DrillSpec
 from seatrial.stages.importing.spec import LogSpec
 from seatrial.stages.pilot.spec import Arm, PilotSpec
+from seatrial.stages.plan.calibration import CalibrationSpec
 from seatrial.stages.plan.spec import PlanSpec
 from seatrial.stages.posttrain.spec import PosttrainSpec
 from seatrial.stages.scaling.spec import ScalingSpec
@@ -153,6 +154,7 @@ class TrialSpec(Spec):
     scaling: ScalingSpec = ScalingSpec()
     pilot: PilotSpec = PilotSpec()
     plan: PlanSpec = PlanSpec()
+    calibration: CalibrationSpec = CalibrationSpec()
     model: ModelSpec = ModelSpec()
     train: TrainSpec = TrainSpec()
     parallel: Layout = Layout()

@@ -7,12 +7,12 @@ from seatrial.core.messages import tr
 from seatrial.health.goodput import KEPT
 from seatrial.stages.acceptance.figures import Evidence
 from seatrial.stages.acceptance.metrics import Metric
+from seatrial.stages.plan.calibration import WAITS
 from seatrial.stages.screen.record import Screen
 
 _MOST_NAMED = 5
 # Of the measured step. A plan is no more exact than this.
 _OVER_THE_PLAN = 0.05
-_WAITS = ("_communication", "pipeline_bubble", "stragglers")
 
 
 def likely_cause(
@@ -86,7 +86,7 @@ def _over_the_plan(profile: Evidence) -> Iterator[str]:
     step, whole = metrics.get("train/step_seconds"), sum(traced.values())
     if not (step and whole and "plan/step_seconds" in metrics):
         return
-    waits = sum(x for name, x in metrics.items() if name.startswith(plan) and name.endswith(_WAITS))
+    waits = sum(x for name, x in metrics.items() if name.startswith(plan) and name.endswith(WAITS))
     planned = dict(zip(traced, (metrics["plan/step_seconds"] - waits, waits, 0.0), strict=True))
     taken = {part: seconds / whole * step for part, seconds in traced.items()}
     part = max(taken, key=lambda part: taken[part] - planned[part])

@@ -6,8 +6,6 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Protocol, TypeVar
 
-import numpy as np
-
 from seatrial.backends.counters.record import Counters
 from seatrial.core.errors import RunFailed
 from seatrial.core.events import Finished, Interrupted, Screened, Step
@@ -15,13 +13,12 @@ from seatrial.core.messages import tr
 from seatrial.core.shape import Shape
 from seatrial.core.spec import Precision, Record
 from seatrial.core.updates import Progress, Sink
-from seatrial.core.writing import folder_in_one_piece
 from seatrial.distributed.layout import Layout
 from seatrial.health.faults import FaultSpec
 from seatrial.launch.apart import Lane, run_apart
 from seatrial.launch.job_file import Job, Probe, ScreenJob
 from seatrial.launch.nodes import Nodes
-from seatrial.stages.data.tokenizer import ShardWriter
+from seatrial.stages.data.walk import write_walk
 from seatrial.stages.screen.readings import Burn, Collectives, Echoes
 from seatrial.stages.screen.spec import ScreenSpec
 from seatrial.training.job import OptimizerSpec, TrainJob
@@ -33,7 +30,6 @@ _SHAPE = Shape(layers=4, hidden=2048, heads=16, kv_heads=4, head_size=128, ffn=5
 _HOSTS_SHAPE = Shape(layers=2, hidden=128, heads=4, kv_heads=2, head_size=32, ffn=384, vocab=256)
 _SEQ_LEN, _HOSTS_SEQ_LEN = 2048, 128
 _STEPS, _COLD_STEPS, _SEQUENCES_A_RANK = 20, 5, 4
-_TOKENS = 2**22
 
 
 class Fleet(Protocol):
@@ -75,7 +71,7 @@ class RealFleet:
         self._patience = FaultSpec(hang_seconds=spec.hang_seconds, start_seconds=start_seconds)
         self._tokens = self._out / "tokens"
         if not self._tokens.exists():
-            _write_tokens(self._tokens, (_HOSTS_SHAPE if self._is_host else _SHAPE).vocab)
+            write_walk(self._tokens, (_HOSTS_SHAPE if self._is_host else _SHAPE).vocab)
 
     def lost(self) -> dict[int, str]:
         self._nodes.listen(0)
@@ -160,17 +156,6 @@ class RealFleet:
             layout=Layout(dp=self._ranks),
             val_sequences=self._ranks,
         )
-
-
-def _write_tokens(folder: Path, vocab: int) -> None:
-    """Each token mostly follows from the one before, so there is something to learn."""
-    lots = np.random.default_rng(0)
-    with folder_in_one_piece(folder) as draft:
-        draft.rmdir()
-        writer = ShardWriter(draft, vocab)
-        writer.add("train", "walk", np.cumsum(lots.choice([1, 1, 1, 5], _TOKENS)) % vocab)
-        writer.add("val", "walk", np.cumsum(lots.choice([1, 1, 1, 5], _TOKENS // 16)) % vocab)
-        writer.finish()
 
 
 def _check_not_shared(lanes: Sequence[Lane]) -> None:

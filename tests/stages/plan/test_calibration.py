@@ -1,0 +1,127 @@
+"""Correcting a plan by timings: made-up ones, a log's, and those of real ranks."""
+
+import csv
+import math
+from dataclasses import replace
+
+import pytest
+
+from rig.trainer_logs import header, lines
+from seatrial.backends.kernels.spec import KernelSpec
+from seatrial.backends.profiles import find_profile
+from seatrial.backends.registry import find_hardware
+from seatrial.compose import compose, requests_for
+from seatrial.core.errors import BadInput
+from seatrial.core.results import Result
+from seatrial.distributed.layout import Layout, check_layout
+from seatrial.flows.dry_run import run_plan
+from seatrial.health.faults import FaultSpec
+from seatrial.launch.spec import Cluster
+from seatrial.stages.plan.calibration import Timed, calibrated, spread_after
+from seatrial.stages.plan.estimate import estimate
+from seatrial.stages.plan.machine import Efficiency, Machine
+from seatrial.stages.plan.probing import Bench, probes_for
+from seatrial.stages.plan.workload import Workload
+from seatrial.trial.inputs import possible_shapes
+
+ASSUMED = Machine(find_profile("h100"), "bf16", Efficiency())
+A_NODE = Bench(Cluster(), 8, 90, KernelSpec(), FaultSpec())
+LARGE = {
+    "llama3_1_70b": Layout(dp=16, tp=8, pp=4, zero=1, recompute=(0, 1, 2)),
+    "qwen3_30b_a3b": Layout(dp=256, ep=16, zero=1),
+    "deepseek_v3": Layout(dp=256, ep=64, pp=8, zero=1, recompute="full"),
+    "llama3_1_8b": Layout(dp=32, sp=4, cp=2, zero=3),
+    "llava_8b": Layout(dp=64, zero=2),
+}
+
+
+def large(model):
+    (shape,) = possible_shapes(compose([f"model={model}", "train.seq_len=4096"]))
+    return Workload(shape, 4096, 2048, 1, "bf16", LARGE[model])
+
+
+def planned(tmp_path, *overrides):
+    (request,) = requests_for("plan", [*overrides, f"home={tmp_path}", "report.enabled=false"])
+    assert run_plan(request) == 0
+    return Result.read(request.out), request.out
+
+
+@pytest.mark.parametrize("model", LARGE)
+def test_a_few_layers_on_one_node_correct_a_plan_for_hundreds(model):
+    slower = {"matmul": 0.5, "attention": 0.375, "memory": 0.45, "link": 0.5, "network": 0.5}
+    real, load = replace(ASSUMED, efficiency=Efficiency(**slower)), large(model)
+    probes = probes_for(load, ASSUMED, A_NODE)
+    for one in probes:
+        check_layout(
+            one.layout, one.shape.model_validate(one.shape.model_dump()), one.seq_len, "bf16"
+        )
+        assert (one.layout.ranks, one.shape.hidden) == (8, load.shape.hidden)
+    timings = [Timed(one, estimate(one, real).seconds) for one in probes]
+    before, after, truth = (
+        estimate(load, x) for x in (ASSUMED, calibrated(ASSUMED, timings), real)
+    )
+    assert before.seconds < 0.85 * truth.seconds
+    error, error_before = (abs(math.log(x.seconds / truth.seconds)) for x in (after, before))
+    assert error < min(error_before / 2, spread_after(after, timings))
+
+
+def test_the_interval_is_narrowest_for_what_was_timed_and_widens_where_timings_disagree():
+    found = estimate(load := large("llama3_1_70b"), ASSUMED)
+    parts = [Timed(x, estimate(x, ASSUMED).seconds) for x in probes_for(load, ASSUMED, A_NODE)]
+    at_odds = [*parts, replace(parts[0], seconds=2 * parts[0].seconds)]
+    whole, scaled, doubted = (
+        spread_after(found, x) for x in ([Timed(load, found.seconds)], parts, at_odds)
+    )
+    assert whole < scaled < doubted
+
+
+MEGATRON = ["model=llama3_1_8b", "device=h100", "plan.trainer=megatron", "train.seq_len=8192"]
+MEGATRON += ["plan.devices=8", "train.global_batch=16", "parallel.tp=2", "parallel.pp=1"]
+MEGATRON += ["parallel.cp=1", "train.micro_batch=1"]
+LOGGED = header(tensor_model_parallel_size=2, micro_batch_size=1) + lines(seconds=3.5)
+
+
+def test_a_log_sets_the_plan_of_its_own_job(tmp_path):
+    (log := tmp_path / "job.log").write_text(LOGGED)
+    plain, timed = (planned(tmp_path, *MEGATRON, *x)[0] for x in ([], [f"calibration.runs={log}"]))
+    assert plain.metrics["plan/step_seconds"] < 2.8
+    assert timed.metrics["plan/step_seconds"] == pytest.approx(3.5, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        (LOGGED, ["plan.trainer=seatrial"], "Set plan.trainer"),
+        (header() + lines(), [], "does not state its layout"),
+        (LOGGED, ["calibration.measure=true"], "times seatrial's own trainer"),
+        (None, ["plan.trainer=seatrial", "calibration.measure=true"], "needs the H100 SXM at hand"),
+    ],
+    ids=range(4),
+)
+def test_what_cannot_calibrate_this_plan_is_refused(tmp_path, text, overrides, message):
+    (log := tmp_path / "job.log").write_text(text or "")
+    with pytest.raises(BadInput, match=message):
+        planned(tmp_path, *MEGATRON, *overrides, *[f"calibration.runs={log}"] * bool(text))
+
+
+@pytest.mark.slow
+def test_one_real_rank_is_timed_for_a_plan_of_two(tmp_path):
+    links = {"is_host": True, "cores": 2, "behaves_like": "cpu", "peak_tflops": {"fp32": 99}}
+    here = (find_hardware("cpu").name,)
+    profile = ASSUMED.profile.model_copy(update={"name": "mine", "reported_as": here, **links})
+    small = ["model.hidden=32", "model.layers=4", "train.seq_len=16", "parallel.dp=2"]
+    result, out = planned(
+        tmp_path,
+        *(*small, f"device={profile.write(tmp_path / 'mine.yaml')}", "calibration.measure=true"),
+        *("calibration.ranks=1", "calibration.seconds=1"),
+    )
+    with (out / result.files["plan/calibration"]).open() as file:
+        rows = list(csv.DictReader(file))
+    assert [(row["layers"], row["global_batch"]) for row in rows] == [
+        ("1", "2"),
+        ("3", "2"),
+        ("1", "6"),
+    ]
+    ratios = [float(row["planned_after"]) / float(row["step_seconds"]) for row in rows]
+    assert min(ratios) < 1.05
+    assert max(ratios) > 0.95
