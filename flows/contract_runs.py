@@ -190,7 +190,8 @@ class Work:
 
     def profile(self, name: str) -> Planned:
         """A whole trial has a plan to set beside the profile, in any layout."""
-        more = (*_TRAINS_ALONE, "train.profile=true", f"train.steps={_PROFILED_STEPS}")
+        more = [*_TRAINS_ALONE, "train.profile=true", f"train.steps={_PROFILED_STEPS}"]
+        more += ["calibration.measure=false"]  # or the plan would take on the fault
         job = Job(name=name, kind="profile", workload=self.name, devices=self.devices)
         return Planned(job, "run", (*self._overrides, *more))
 
