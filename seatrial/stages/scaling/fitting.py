@@ -18,16 +18,20 @@ _NUDGE = 1e-6
 _MOST_ROUNDS = 300
 _LEAST_GAIN = 1e-7
 
-Form = Literal["chinchilla", "tied", "repeated"]
+Form = Literal["chinchilla", "tied", "repeated", "coupled"]
 
-UNKNOWNS: dict[Form, int] = {"tied": 4, "chinchilla": 5, "repeated": 6}
+UNKNOWNS: dict[Form, int] = {"tied": 4, "chinchilla": 5, "repeated": 6, "coupled": 5}
 LOG_E, ALPHA, BETA = 0, 3, 4
-"""Columns of the constants: log E, log A, log B, alpha, beta, and the logs of the two decays."""
+"""Columns: log E, log A, log B, alpha, beta, and the logs of the two decays and the coupling."""
+_CONSTANTS = 8
 _ONE_LINE = 0.995
 
 _EXPONENTS = (1e-3, 2.0)
 _LOG_DECAYS = (-2.0, 8.0)
 _USUAL_LOG_DECAY = 2.0
+# From a sum of the two terms to little more than the larger one.
+_LOG_COUPLINGS = (0.0, 3.0)
+_USUAL_LOG_COUPLING = 1.0
 _DEVIATIONS_A_MEDIAN = 1.4826
 # A wild run counts toward the noise as one that is this many deviations off.
 _MOST_DEVIATIONS = 4
@@ -133,8 +137,13 @@ class Sizes:
 
 def log_losses(form: Form, constants: Floats, sizes: Sizes) -> Floats:
     """A row for each row of constants, and a column for each run."""
-    e, a, b, alpha, beta, data_decay, size_decay = constants.T[..., None]
+    e, a, b, alpha, beta, data_decay, size_decay, log_coupling = constants.T[..., None]
     n, d = sizes.params, sizes.tokens
+    if form == "coupled":
+        # A p-norm of the two terms, as in Kaplan et al. 2020: the scarcer resource holds the
+        # loss up, so a wider model gains more from more tokens.
+        p = np.exp(log_coupling)
+        return np.logaddexp(e, np.logaddexp(p * (a - alpha * n), p * (b - beta * d)) / p)
     if form == "repeated":
         # Muennighoff et al. 2023: repeats of the data are worth less and less, and so are the
         # parameters past the size that would suit one epoch of it.
@@ -160,6 +169,9 @@ class Fit:
     freedom: int
     errors: Floats
     """Each constant's standard error. It is huge where the runs say nothing about it."""
+
+    def is_closer_than(self, other: "Fit", share: float) -> bool:
+        return max(self.noise, _LEAST_NOISE) < share * other.noise
 
     def predict(self, sizes: Sizes) -> tuple[Floats, Floats]:
         """The logs of the losses, and their variance if the form is the truth."""
@@ -188,17 +200,28 @@ def fit_form(form: Form, sizes: Sizes, losses: Floats, resamples: int = 0) -> Fi
     if resamples:
         again, _ = minimise(model, model(best) + draws, again, bounds)
     noise, freedom = float(np.sqrt((misses**2).mean())), len(losses) - UNKNOWNS[form]
-    _, strengths, directions = np.linalg.svd(slopes_of(model, best, model(best))[0].T, False)
-    reach = spread.T @ directions.T / np.maximum(strengths, 1e-12)
-    errors = (
-        max(noise, _LEAST_NOISE) * np.sqrt((reach**2).sum(1)) if freedom > 0 else np.full(7, np.inf)
-    )
+    errors = max(noise, _LEAST_NOISE) * _reach(form, best @ spread, sizes)
+    errors = errors if freedom > 0 else np.full(_CONSTANTS, np.inf)
     return Fit(form, best @ spread, again @ spread, noise, freedom, errors)
+
+
+def _reach(form: Form, constants: Floats, sizes: Sizes) -> Floats:
+    """Each constant's standard error for a unit of noise."""
+    spread = _spread(form, sizes)
+    if form == "coupled":  # untied, or one exponent would vouch for the other
+        spread = np.r_[_spread("chinchilla", sizes), spread[-1:]]
+
+    def model(moves: Floats) -> Floats:
+        return log_losses(form, constants + moves @ spread, sizes)
+
+    still = np.zeros((1, len(spread)))
+    _, strengths, directions = np.linalg.svd(slopes_of(model, still, model(still))[0].T, False)
+    return np.linalg.norm(spread.T @ directions.T / np.maximum(strengths, 1e-12), axis=1)
 
 
 def _spread(form: Form, sizes: Sizes) -> Floats:
     """From unknowns to constants. A and B are sought at the runs' centre, apart from exponents."""
-    units = np.eye(7)
+    units = np.eye(_CONSTANTS)
     alpha, beta = (
         units[3] + sizes.params.mean() * units[1],
         units[4] + sizes.tokens.mean() * units[2],
@@ -206,7 +229,8 @@ def _spread(form: Form, sizes: Sizes) -> Floats:
     own = {
         "tied": [alpha + beta],
         "chinchilla": [alpha, beta],
-        "repeated": [alpha + beta, *units[5:]],
+        "repeated": [alpha + beta, *units[5:7]],
+        "coupled": [alpha + beta, units[7]],
     }
     return np.stack([*units[:3], *own[form]])
 
@@ -214,14 +238,16 @@ def _spread(form: Form, sizes: Sizes) -> Floats:
 def _search_space(form: Form, losses: Floats) -> tuple[Floats, tuple[Floats, Floats]]:
     floor, typical = losses.min(), losses.mean()
     exponents, decays = 1 + (form == "chinchilla"), 2 * (form == "repeated")
+    couplings = int(form == "coupled")
     limits = [(floor - 10, floor), *[(floor - 10, typical + 5)] * 2]
-    limits += [*[_EXPONENTS] * exponents, *[_LOG_DECAYS] * decays]
+    limits += [*[_EXPONENTS] * exponents, *[_LOG_DECAYS] * decays, *[_LOG_COUPLINGS] * couplings]
     starts = [
         [
             floor + np.log(e),
             *(typical + np.log([(1 - e) * a, (1 - e) * (1 - a)])),
             *[slope] * exponents,
             *[_USUAL_LOG_DECAY] * decays,
+            *[_USUAL_LOG_COUPLING] * couplings,
         ]
         for e, a, slope in product((0.2, 0.5, 0.8), (0.1, 0.5, 0.9), (0.15, 0.35, 0.8))
     ]

@@ -1,8 +1,8 @@
-"""The scaling law, loss = E + A / params^alpha + B / tokens^beta, its optimum and its forecasts."""
+"""The scaling law, loss = E + A / params^alpha + B / tokens^beta and its variants."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -34,6 +34,8 @@ _WILD_DEVIATIONS, _MOST_WILD, _MOST_BRIEF = 6, 0.1, 0.25
 _RESAMPLES = 200
 # More unknowns must earn their place, since a backtest is noisy too.
 _CLEARLY_BETTER = 2 / 3
+# In a ladder of nine runs, this is about what Akaike's criterion asks of one more unknown.
+_CLOSER, _FEWEST_TO_COUPLE = 0.9, 8
 UNTESTED_DRIFT = 0.02
 """Assumed where the runs are too few for a backtest."""
 
@@ -85,6 +87,8 @@ class Doubt:
     known: Sizes
     drift: float
     holdout_error: float | None
+    displaced: Fit | None = None
+    """The sum of two terms, where `auto` took the coupled form over it."""
 
 
 @dataclass(frozen=True)
@@ -105,21 +109,24 @@ class Law:
     left_out: Mapping[int, Literal["brief", "wild"]] = field(default_factory=dict)
     """By place among the points."""
     exam: ExamLine | None = None
+    coupling: float = 1.0
+    """The `coupled` form's p, in a p-norm of the two terms."""
 
     @classmethod
     def from_metrics(cls, metrics: Mapping[str, float]) -> "Law":
         e, a, b, alpha, beta = (metrics[f"scaling/{x}"] for x in ("E", "A", "B", "alpha", "beta"))
         decays = [metrics.get(f"scaling/{x}_decay", 1.0) for x in ("data", "size")]
         form: Form = "repeated" if "scaling/data_decay" in metrics else "chinchilla"
-        return cls(form, e, a, b, alpha, beta, np.inf, np.inf, decays[0], decays[1])
+        law = cls(form, e, a, b, alpha, beta, np.inf, np.inf, decays[0], decays[1])
+        coupling = metrics.get("scaling/coupling")
+        return replace(law, form="coupled", coupling=coupling) if coupling else law
 
     def loss(self, params: float, tokens: float, unique_tokens: float | None = None) -> float:
         return float(self.losses(params, tokens, unique_tokens)[0])
 
     def losses(self, params: object, tokens: object, unique_tokens: object = None) -> Floats:
-        logs = np.log(
-            np.maximum([self.e, self.a, self.b, self.data_decay, self.size_decay], 1e-300)
-        )
+        factors = [self.e, self.a, self.b, self.data_decay, self.size_decay, self.coupling]
+        logs = np.log(np.maximum(factors, 1e-300))
         constants = np.r_[logs[:3], self.alpha, self.beta, logs[3:]][None]
         return np.exp(log_losses(self.form, constants, Sizes.of(params, tokens, unique_tokens))[0])
 
@@ -128,7 +135,11 @@ class Law:
         sizes = Sizes.of(params, tokens, unique_tokens)
         if not (doubt := self.doubt):
             return np.ones_like(sizes.params)
-        variances = doubt.fit.predict(sizes)[1] + (doubt.drift * sizes.beyond(doubt.known)) ** 2
+        predicted, variances = doubt.fit.predict(sizes)
+        variances += (doubt.drift * sizes.beyond(doubt.known)) ** 2
+        if doubt.displaced:
+            # The same runs chose the form, so beyond them either is taken to be as likely.
+            variances += (predicted - doubt.displaced.predict(sizes)[0]) ** 2 / 2
         # Off one line of runs, all of the reducible loss might belong to either term.
         reducible = 1 - self.e / self.losses(params, tokens, unique_tokens)
         variances += (reducible * max(self.alpha, self.beta) * sizes.off_line(doubt.known) / 3) ** 2
@@ -177,9 +188,12 @@ def fit_law(points: Sequence[Observation], form: Form | Literal["auto"] = "auto"
     kept = _without_wild(roomiest, sizes, losses, ~is_brief)
     sizes, losses = sizes[kept], losses[kept]
     chosen = _best_extrapolator(rivals, sizes, losses)
+    displaced = _outdone_by_coupling(chosen, sizes, losses) if form == "auto" else None
+    chosen = "coupled" if displaced else chosen
     fit, tested = fit_form(chosen, sizes, losses, _RESAMPLES), backtest(chosen, sizes, losses)
     errors = (fit_form("chinchilla", sizes, losses) if chosen == "tied" else fit).errors
-    e, a, b, _, _, data_decay, size_decay = np.exp(fit.constants[0]).tolist()
+    e, a, b, _, _, data_decay, size_decay, coupling = np.exp(fit.constants[0]).tolist()
+    drift, holdout_error = (tested.drift, tested.error) if tested else (UNTESTED_DRIFT, None)
     return Law(
         *(chosen, e, a, b),
         alpha=float(fit.constants[0, ALPHA]),
@@ -188,9 +202,8 @@ def fit_law(points: Sequence[Observation], form: Form | Literal["auto"] = "auto"
         beta_error=float(errors[BETA]),
         data_decay=data_decay,
         size_decay=size_decay,
-        doubt=Doubt(
-            fit, sizes, tested.drift if tested else UNTESTED_DRIFT, tested.error if tested else None
-        ),
+        coupling=coupling,
+        doubt=Doubt(fit, sizes, drift, holdout_error, displaced),
         left_out={n: "brief" if is_brief[n] else "wild" for n in np.flatnonzero(~kept).tolist()},
     )
 
@@ -226,6 +239,17 @@ def _best_extrapolator(rivals: Sequence[Form], sizes: Sizes, losses: Floats) -> 
         if own and other and other.error < _CLEARLY_BETTER * own.error:
             best = rival
     return best
+
+
+def _outdone_by_coupling(form: Form, sizes: Sizes, losses: Floats) -> Fit | None:
+    """The form's fit, if the coupled form lies clearly closer to the runs.
+
+    A backtest cannot judge this: the interaction shows in the largest runs, which it holds out.
+    """
+    if form == "repeated" or len(losses) < _FEWEST_TO_COUPLE or sizes.is_one_line:
+        return None
+    own = fit_form(form, sizes, losses)
+    return own if fit_form("coupled", sizes, losses).is_closer_than(own, _CLOSER) else None
 
 
 @dataclass(frozen=True)

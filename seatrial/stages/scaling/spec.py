@@ -27,8 +27,8 @@ class ScalingSpec(Spec):
     """The most devices, or CPU cores, that points and pilots take. Unset: all at hand."""
     exam: bool = True
     """Whether the points are scored on the exam, so that its bits per byte can be predicted."""
-    form: Literal["auto", "chinchilla", "tied", "repeated"] = "auto"
-    """Two exponents, one, or one with repeated data. `auto` takes the best extrapolator."""
+    form: Literal["auto", "chinchilla", "tied", "repeated", "coupled"] = "auto"
+    """Two exponents, one, or one with repeated data or coupled terms. `auto` asks the runs."""
     table: UserPath | None = None
     """A table with `params`, `tokens` and `loss`, or a folder of runs. It replaces the sweep."""
     exclude: str | None = None

@@ -274,6 +274,8 @@ def law_findings(law: Law, costs: Costs, budget: float, unique: float | None) ->
     modelled = {"E": law.e, "A": law.a, "B": law.b, "alpha": law.alpha, "beta": law.beta}
     if law.form == "repeated":
         modelled |= {"data_decay": law.data_decay, "size_decay": law.size_decay}
+    if law.form == "coupled":
+        modelled["coupling"] = law.coupling
     if law.doubt.holdout_error is not None:
         modelled["holdout_error"] = law.doubt.holdout_error
     draws = law.doubt.fit.draws
@@ -323,7 +325,7 @@ def tell_doubts(law: Law, sink: Sink) -> None:
             )
         )
     elif law.unidentified:
-        apart = tr(" apart from the other, which it is tied to") * (law.form == "tied")
+        apart = tr(" apart from the other, which it is tied to") * (law.form in ("tied", "coupled"))
         apart *= len(law.unidentified) == 1
         sink(
             Notice(

@@ -92,6 +92,30 @@ def test_auto_keeps_one_exponent_where_there_is_one():
     assert fit_law(noisy(lambda n, d: 1.7 + 400 / n**0.3 + 900 / d**0.3, 2)).form == "tied"
 
 
+def coupled(params, tokens):
+    return 1.2 + ((9 / params**0.1) ** 4 + (14 / tokens**0.1) ** 4) ** (1 / 4)
+
+
+LADDER = list(product((1e7, 2e7, 4e7), (2e8, 8e8, 3.2e9)))
+
+
+@pytest.mark.slow
+def test_auto_couples_the_terms_where_a_wider_model_gains_more_from_tokens():
+    points = noisy(coupled, 0, 0.0003, LADDER)
+    law, summed, truth = fit_law(points), fit_law(points, "tied"), coupled(2e8, 1.6e10)
+    assert law.form == "coupled"
+    miss = abs(np.log(law.loss(2e8, 1.6e10) / truth))
+    assert miss < abs(np.log(summed.loss(2e8, 1.6e10) / truth)) / 2
+    undoubting = replace(law, doubt=replace(law.doubt, displaced=None))
+    assert np.exp(miss) < law.margins(2e8, 1.6e10) > undoubting.margins(2e8, 1.6e10)
+
+
+@pytest.mark.slow
+def test_two_sizes_cannot_identify_alpha_when_it_is_coupled():
+    grid = list(product((1e8, 2e8), np.geomspace(1e9, 1e11, 6)))
+    assert "alpha" in fit_law(noisy(coupled, 0, grid=grid), "coupled").unidentified
+
+
 @pytest.mark.slow
 def test_intervals_cover_about_nine_runs_in_ten():
     draw, inside = np.random.default_rng(0), []

@@ -8,6 +8,7 @@ import pytest
 from rig.cli import result_in
 from seatrial.cli.commands import main
 from seatrial.core.errors import BadInput
+from seatrial.stages.scaling.law import Law
 from seatrial.stages.scaling.tables import TableRun, read_runs
 
 SIZES = {"70M": 7e7, "160m": 1.6e8, "0.4B": 4e8, "1.3B": 1.3e9}
@@ -49,6 +50,21 @@ def test_a_table_gives_the_law_its_optimum_and_predictions_in_order(table, tmp_p
     assert all(row["loss_low"] <= row["loss"] <= row["loss_high"] for row in rows)
     page = (out / "report.html").read_text("utf-8")
     assert all(title in page for title in ("IsoFLOP curves", "Residuals"))
+
+
+@pytest.mark.slow
+def test_a_coupled_law_is_stored_whole_and_the_page_gives_its_formula(tmp_path):
+    def loss(params, tokens):
+        return 1.2 + ((9 / params**0.1) ** 4 + (14 / tokens**0.1) ** 4) ** (1 / 4)
+
+    rows = [f"{n},{d},{loss(SIZES[n], LENGTHS[d])}" for n, d in product(SIZES, LENGTHS)]
+    (file := tmp_path / "a.csv").write_text("\n".join(["params,tokens,loss", *rows]), "utf-8")
+    assert main(["scaling", f"scaling.table={file}", f"out={tmp_path / 'out'}"]) == 0
+    stored = Law.from_metrics(result_in(tmp_path / "out")["metrics"])
+    assert stored.loss(7e10, 1.4e12) == pytest.approx(loss(7e10, 1.4e12), rel=1e-3)
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert page.count("<sup>0.100</sup>)<sup>4.00</sup>") == 2
+    assert "]<sup>1/4.00</sup>" in page
 
 
 def test_a_table_as_a_spreadsheet_saves_it_reads_the_same(tmp_path):
