@@ -35,8 +35,9 @@ def test_an_acceptance_that_is_stopped_carries_on_and_its_pack_verifies(
     from prefect import get_client
 
     (contract := tmp_path / "contract.yaml").write_text(CONTRACT)
-    pack, server = tmp_path / "pack", {"PREFECT_API_URL": prefect_url}
-    command = ["accept", contract, f"home={home}", f"out={pack}", "doctor.seconds=0.01"]
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['mlflow'] = None")
+    pack, server = tmp_path / "pack", {"PREFECT_API_URL": prefect_url, "PYTHONPATH": str(tmp_path)}
+    command = ["accept", contract, f"home={home}", f"out={pack}"]
     process = start(*command, **server)
     try:
         saves = lambda: [*home.glob("accept/*/soak-small/train/checkpoints/step-*")]  # noqa: E731

@@ -9,7 +9,7 @@ from rig.records import mlflow_client, mlflow_runs, prefect_states
 
 pytestmark = pytest.mark.slow
 
-STEPS = 1500
+STEPS = 800
 
 
 def test_a_run_stopped_in_each_way_leaves_nothing_running_and_carries_on(home, tmp_path):

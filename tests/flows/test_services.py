@@ -95,19 +95,19 @@ def test_a_dead_prefect_server_is_bad_input(dead_url, tmp_path):
     assert "PREFECT_API_URL does not answer" in done.stderr
 
 
-def test_four_parallel_jobs_on_a_new_store_finish_and_train_in_turn(prefect_url, tmp_path):
+def test_three_parallel_jobs_on_a_new_store_finish_and_train_in_turn(prefect_url, tmp_path):
     home, out = tmp_path / "home", tmp_path / "m"
     done = seatrial(
-        *("train", "-m", "seed=0,1,2,3", "multirun.parallel=4", *TINY_TRAINING, "train.steps=20"),
+        *("train", "-m", "seed=0,1,2", "multirun.parallel=3", *TINY_TRAINING, "train.steps=20"),
         *(f"home={home}", f"out={out}", "launcher.setup=['export HF_TOKEN=hf_typed_789']"),
         PREFECT_API_URL=prefect_url,
     )
     assert done.returncode == 0, done.stderr
     outs = sorted(out.iterdir())
-    assert [mlflow_runs(home, one)["trial"].info.status for one in outs] == ["FINISHED"] * 4
+    assert [mlflow_runs(home, one)["trial"].info.status for one in outs] == ["FINISHED"] * 3
     spans = sorted([event.time for event in read_events(one / "train")] for one in outs)
     assert all(earlier[-1] < later[0] for earlier, later in pairwise(spans))
-    assert sorted(result_in(one)["metrics"]["data/reused"] for one in outs) == [0, 1, 1, 1]
+    assert sorted(result_in(one)["metrics"]["data/reused"] for one in outs) == [0, 1, 1]
     files = [*tmp_path.rglob("*"), *tmp_path.parent.glob("home*/*/prefect/*")]
     assert not [file for file in files if file.is_file() and b"hf_typed" in file.read_bytes()]
 

@@ -59,7 +59,7 @@ _KEPT_SETTINGS = re.compile(
     r"(workload|backend|device|doctor|screen|model|train|parallel|faults|drill|speedup)(\..+)?"
     r"|preset(_name)?|launcher(\.(name|hosts|exclude|partition|gres))?|data\.(source|mask|filters)"
     r"|eval\.(name|split|subjects|subject_names|protocol|precision)|scaling\.(design|form)"
-    r"|pilot\.rank_by|compare\.(judge|rank_by)|report\.language|schedule\.(timezone|notify)"
+    r"|plan\.trainer|pilot\.rank_by|compare\.(judge|rank_by)|report\.language|schedule\.(timezone|notify)"
     r"|schedule\.\w+\.cron|log\.(format|operation)|bundle\.forms"
 )
 # The verdict's rules search for most of these.

@@ -9,7 +9,7 @@ from rig.hall import CHECKS, hall_of
 from seatrial.stages.screen.record import Screen
 
 pytestmark = pytest.mark.slow
-BRIEF = ("screen.minutes=0.02", "screen.tolerance=0.5")
+BRIEF = ("screen.minutes=0.02", "screen.tolerance=0.5", "screen.memory_share=0.001")
 
 
 @pytest.fixture
