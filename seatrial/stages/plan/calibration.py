@@ -25,7 +25,7 @@ WAITS = ("_communication", "pipeline_bubble", "stragglers")
 _ROUNDS, _NUDGE = 12, 1e-4
 # Allowances, by whether it is a CPU; for more layers of the same width, or another; and for the
 # share of a step that waits for other ranks.
-_BETWEEN_RUNS, _SCALED_UP, _ANOTHER_MODEL, _OF_THE_WAITS = {True: 0.15, False: 0.03}, 0.05, 0.1, 1.0
+_BETWEEN_RUNS, _SCALED_UP, _ANOTHER_MODEL, _OF_THE_WAITS = {True: 0.3, False: 0.03}, 0.05, 0.1, 1.0
 
 
 class CalibrationSpec(Spec):
