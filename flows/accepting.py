@@ -37,7 +37,7 @@ from seatrial.report.certificate import certificate_html
 from seatrial.report.summary import REPORT_FILE
 from seatrial.report.terminal import say
 from seatrial.stages.acceptance import signing
-from seatrial.stages.acceptance.contract import Contract, parse_contract, read_contract
+from seatrial.stages.acceptance.contract import Contract, read_contract
 from seatrial.stages.acceptance.evidence import copy_evidence, kept_override
 from seatrial.stages.acceptance.pack import CHECKSUM_FILE, evidence_digest, seal, write_archive
 from seatrial.stages.acceptance.record import (
@@ -182,9 +182,8 @@ def _found_profile(site: Site, is_dry: bool) -> DeviceProfile | None:
 
 
 def _write_default(site: Site) -> Path:
-    text = default_contract(site)
-    parse_contract(text.encode(), "the default contract")
-    write_atomically(file := site.spec.home / "contracts" / f"{fresh_name('default')}.yaml", text)
+    file = site.spec.home / "contracts" / f"{fresh_name('default')}.yaml"
+    write_atomically(file, default_contract(site))
     say("There is no contract, so this one is used. Edit it as a start: {}", file)
     return file
 

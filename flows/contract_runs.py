@@ -16,7 +16,7 @@ from seatrial.core.updates import ignore
 from seatrial.distributed.layout import divisors
 from seatrial.flows.workloads import with_departures
 from seatrial.stages.acceptance.contract import standard_workloads
-from seatrial.stages.acceptance.record import Job, Terms
+from seatrial.stages.acceptance.record import Job, Kind, Terms
 from seatrial.stages.doctor.stage import every_device
 from seatrial.stages.importing.record import Workload
 from seatrial.stages.importing.workload import sizes_of
@@ -84,6 +84,7 @@ class Work:
         self._keys = {*map(key_of_override, self.own)}
         self._is_standard = self.name in standard_workloads()
         self._overrides = self._for_training()
+        self._requests: dict[tuple[str, ...], Request] = {}
         self._plans: dict[tuple[str, ...], PlannedLayout | None] = {}
 
     def _for_training(self) -> tuple[str, ...]:
@@ -123,9 +124,11 @@ class Work:
         return [f"parallel.dp={max(layout.dp, devices * each * layout.dp // layout.ranks)}"]
 
     def request(self, *more: str) -> Request:
-        (request,) = requests_for("train", [*self._overrides, *more])
-        on_paper = self.site.profile if self.site.is_on_paper else None
-        return with_departures(with_recipe(sized(request, on_paper)))
+        if more not in self._requests:
+            (request,) = requests_for("train", [*self._overrides, *more])
+            on_paper = self.site.profile if self.site.is_on_paper else None
+            self._requests[more] = with_departures(with_recipe(sized(request, on_paper)))
+        return self._requests[more]
 
     def terms(self, is_run_here: bool) -> Terms:
         """An earlier run or a log may have had any batch that the contract does not state."""
@@ -196,23 +199,18 @@ class Work:
         return Planned(job, "run", (*self._overrides, *more))
 
     def _planned(
-        self, name: str, kind: str, command: str, overrides: Sequence[str], more_seconds: float = 0
+        self, name: str, kind: Kind, command: str, overrides: Sequence[str], more_seconds: float = 0
     ) -> Planned:
         plan, spec = self.plan(), self.request().spec
         steps = spec.train.steps
-        job = Job.model_validate(
-            {
-                "name": name,
-                "kind": kind,
-                "workload": self.name,
-                "devices": self.devices or self.covered(),
-                "layout": _described(plan)
-                if plan
-                else ""
-                if spec.plan.choose
-                else spec.parallel.describe(),
-                "seconds": plan.step_seconds * steps + more_seconds if plan and steps else None,
-            }
+        as_given = "" if spec.plan.choose else spec.parallel.describe()
+        job = Job(
+            name=name,
+            kind=kind,
+            workload=self.name,
+            devices=self.devices or self.covered(),
+            layout=_described(plan) if plan else as_given,
+            seconds=plan.step_seconds * steps + more_seconds if plan and steps else None,
         )
         return Planned(job, command, tuple(overrides))
 

@@ -53,35 +53,39 @@ def supervise(
     `steady_seconds` gives those that the run has had so far.
     """
     with scrubbed(folder, 1), ExitStack() as stack:
-        _Supervisor(job, cluster, folder.absolute(), listen, stack).run(prepare, steady_seconds)
+        _Supervisor(job, cluster, folder.absolute(), listen, stack, steady_seconds).run(prepare)
 
 
 class _Supervisor:
     def __init__(
-        self, job: TrainJob, cluster: Cluster, folder: Path, listen: Listener, stack: ExitStack
+        self,
+        job: TrainJob,
+        cluster: Cluster,
+        folder: Path,
+        listen: Listener,
+        stack: ExitStack,
+        steady_seconds: Callable[[], float],
     ) -> None:
         self._job, self._cluster, self._folder = job, cluster, folder
         self._spec, self._devices = job.faults or FaultSpec(), DevicePool(job, cluster)
-        self._pass_on, self._stack = listen, stack
+        self._pass_on, self._stack, self._steady_seconds = listen, stack, steady_seconds
         self._failures: list[Interrupted] = []
         self._was_ready = self._was_stopped = False
         self._ranks = self._ranks_of_peak = self._saved = self._failures_at_save = 0
         self._save_time = SaveTime(job, cluster)
         self._nodes = self._start_nodes()
 
-    def run(self, prepare: Callable[[Listener], bool], steady: Callable[[], float]) -> None:
+    def run(self, prepare: Callable[[Listener], bool]) -> None:
         self._nodes.show_files()
-        self._run_attempts(prepare, steady)
+        self._run_attempts(prepare)
         self._nodes.see_files(self._folder)
 
-    def _run_attempts(
-        self, prepare: Callable[[Listener], bool], steady: Callable[[], float]
-    ) -> None:
+    def _run_attempts(self, prepare: Callable[[Listener], bool]) -> None:
         queued_seconds = 0.0
         while True:
             attempt = Attempt(self._folder, self._hear, bool(self._failures), queued_seconds)
             with closing(attempt):
-                work = self._work_for(attempt, steady)
+                work = self._work_for(attempt)
                 if prepare(attempt.note):
                     self._nodes.show_files()
                 failure = attempt.run(
@@ -122,7 +126,7 @@ class _Supervisor:
         nodes = nodes_of(self._cluster, self._devices.nodes, self._folder, self._spec.start_seconds)
         return self._stack.enter_context(nodes)
 
-    def _work_for(self, attempt: "Attempt", steady: Callable[[], float]) -> JobFile:
+    def _work_for(self, attempt: "Attempt") -> JobFile:
         hosts = self._nodes.hosts(self._spec.start_seconds)
         assigned = self._devices.assign(hosts)
         if not self._failures or assigned is None:
@@ -138,7 +142,8 @@ class _Supervisor:
         if self._ranks_of_peak == job.ranks:
             job = job.model_copy(update={"measure_peak": False})
         if job.steady_seconds:
-            job = job.model_copy(update={"steady_seconds": job.steady_seconds - steady()})
+            left = job.steady_seconds - self._steady_seconds()
+            job = job.model_copy(update={"steady_seconds": left})
         return attempt.job_file([job], self._cluster, places, hosts)
 
     def _why_give_up(self, failure: Interrupted) -> str | None:

@@ -10,6 +10,7 @@ from seatrial.core.messages import message_of, ngettext, tr
 from seatrial.stages.acceptance.contract import PUBLISHED, Clause, Contract
 from seatrial.stages.acceptance.doubts import Doubt, against_contract, flaws, of_reference
 from seatrial.stages.acceptance.figures import Evidence, Figure, ratio_of
+from seatrial.stages.acceptance.hosts import some_of
 from seatrial.stages.acceptance.metrics import NUMERICS, STEADY
 from seatrial.stages.acceptance.record import Bound, Judged, Terms
 from seatrial.stages.verdict.comparable import differences, input_differences
@@ -23,7 +24,6 @@ from seatrial.stages.verdict.stage import judge
 
 # These may be the layout's or the image's fault, and so say nothing of the cluster.
 _NOT_THE_CLUSTERS = ("error", "out_of_memory", "trial_killed", "preemption")
-_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _of_other_runs(case: Case, scale: float) -> Iterator[Doubt]:
     """A pass does not stand against what the same acceptance saw elsewhere."""
     clause, metric = case.clause, case.clause.metric
     if hosts := case.unscreened:
-        named = ", ".join(hosts[:_MOST_NAMED]) + ", …" * (len(hosts) > _MOST_NAMED)
+        named = some_of(hosts)
         yield Doubt(tr("These hosts trained, and were not screened: {}.", named), may_fail=True)
     longer = case.soak and metric.kind == "train" and case.soak.figures.get(metric.name)
     if not longer or clause.hours or metric.name == "train/val_loss":
@@ -218,16 +218,15 @@ def _reference(case: Case, evidence: Evidence) -> _Reference | None:
         reasons += [tr("work is another: {}.", one) for one in differences(theirs.run, run)]
     if why := next(iter(reasons), None) or (metric.is_timed and unsound_devices(theirs.run)):
         return _Reference(None, name, tr("The reference's {}", why))
-    terms = [_terms_of(one, one.work.global_batch) for one in (theirs, evidence)]
+    terms = [_terms_of(theirs), _terms_of(evidence)]
     is_unequal = metric.needs_workload and metric.kind != "exam" and terms[0] != terms[1]
     note = tr("The reference had {}, and this run {}.", *terms) if is_unequal else ""
     return _Reference(theirs.figures[metric.name], name, note)
 
 
-def _terms_of(evidence: Evidence, batch: int | None) -> str:
-    run = evidence.run
-    precision = run.settings.get("train.precision") or run.result.environment.get("precision", "?")
-    return tr("{} on {} devices with a batch of {}", precision, run.devices or "?", batch or "?")
+def _terms_of(evidence: Evidence) -> str:
+    terms = (evidence.precision, evidence.run.devices, evidence.work.global_batch)
+    return tr("{} on {} devices with a batch of {}", *(one or "?" for one in terms))
 
 
 def _published(case: Case, run: Run) -> _Reference:

@@ -16,7 +16,7 @@ from seatrial.stages.acceptance.record import Terms
 from seatrial.stages.importing.record import Workload
 from seatrial.stages.train.history import WORSE_THAN_AT_FIRST
 from seatrial.stages.verdict import evidence as rules
-from seatrial.stages.verdict.imported_stability import MOST_MISSING, rise_of
+from seatrial.stages.verdict.imported_stability import missing_steps, rise_of
 from seatrial.stages.verdict.imported_terms import unknown_of_speed, work_differences
 from seatrial.stages.verdict.reliability import why_unseen
 from seatrial.stages.verdict.runs import ImportedRun, Run
@@ -52,7 +52,7 @@ def flaws(metric: Metric, evidence: Evidence) -> Iterator[str]:
             figure.value,
         )
     if metric.is_timed and _was_busy(evidence):
-        yield tr("machine was busy with other work. Run it again when the machine is idle.")
+        yield rules.WAS_BUSY
 
 
 def _was_busy(evidence: Evidence) -> bool:
@@ -79,10 +79,9 @@ def _events_conflict(evidence: Evidence) -> str | None:
 
 def _log_gap(run: Run) -> str | None:
     assert isinstance(run, ImportedRun)
-    record, missing = run.record, sum(one.before - one.after - 1 for one in run.record.holes)
-    if record.is_cut_short:
+    if run.record.is_cut_short:
         return tr("log ends early. If that was meant, import it with log.stops_planned=true.")
-    if run.steps and missing > MOST_MISSING * np.ptp(run.steps.number):
+    if missing := missing_steps(run):
         return tr("log lacks {:,} steps. Give all its files.", missing)
     if rise_of(run) > WORSE_THAN_AT_FIRST:
         return tr("loss ends {:.0%} above its lowest. It may have diverged.", rise_of(run) - 1)
@@ -134,7 +133,7 @@ def against_contract(
 
 
 def _other_device(promised: str, evidence: Evidence) -> str | None:
-    """A log that names no device is taken at the contract's word, and the certificate says so."""
+    """A log that names no device is taken at the contract's word."""
     run = evidence.run
     if isinstance(run, ImportedRun):
         names = [run.record.workload.device]
@@ -157,8 +156,7 @@ def hours_of(metric: Metric, evidence: Evidence) -> float:
 
 def _other_work(clause: Clause, terms: Terms | None, evidence: Evidence) -> Iterator[str]:
     run = evidence.run
-    precision = run.settings.get("train.precision") or run.result.environment.get("precision")
-    if precision == "fp8" and terms and not terms.allows_fp8:
+    if evidence.precision == "fp8" and terms and not terms.allows_fp8:
         yield tr("The run was in fp8. To allow that, give the workload train.precision=fp8.")
     if not terms:
         return

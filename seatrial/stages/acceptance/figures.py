@@ -128,6 +128,12 @@ class Evidence:
             return {}
         return {kind: {n: np.array(own[n]) for n in sorted(own)} for kind, own in paces.items()}
 
+    @property
+    def precision(self) -> str | None:
+        """A run of scaling efficiency has it only in its environment."""
+        run = self.run
+        return run.settings.get("train.precision") or run.result.environment.get("precision")
+
     def _file(self, name: str) -> Path:
         return self.run.folder / self.run.result.files.get(name, name)
 
@@ -152,6 +158,10 @@ def _cost(value: float, width: float) -> Figure:
     return Figure(value, value / high, value / low if low else math.inf)
 
 
+def _slow_disk(share: float) -> str:
+    return tr("Waiting for data decides it: {:.1%} of the time. Put home on a faster disk.", share)
+
+
 def _speed(evidence: Evidence) -> _Figures:
     run, history = evidence.run, evidence.history
     if not (run.steps and run.steps.is_timed.any()) or run.is_emulated:
@@ -164,7 +174,7 @@ def _speed(evidence: Evidence) -> _Figures:
         rates |= {x: run.metrics.get(x, math.nan) for x in ("train/tokens_per_s", "train/mfu")}
     else:
         rates |= {"train/tokens_per_s": run.tokens_per_step / median, **_of_the_model(evidence)}
-    why = tr("Waiting for data decides it: {:.1%} of the time. Put home on a faster disk.", waited)
+    why = _slow_disk(waited)
     for name, value in rates.items():
         figure = Figure(value) if name == SLOWEST else _rate(value, width)
         yield name, figure.or_else(value / (1 - waited), why)
@@ -206,14 +216,10 @@ def _stability(evidence: Evidence) -> _Figures:
     if STEADY in figures:
         steady = history.time.steady_seconds
         kept, waited, whole = steady.get(KEPT, 0), steady.get(DATA_WAIT, 0), sum(steady.values())
-        slow_disk = tr(
-            "Waiting for data decides it: {:.1%} of the time. Put home on a faster disk.",
-            waited / whole,
-        )
         one_pause = tr("One pause of the host could cost so short a run its margin. Add hours.")
         figures[STEADY] = (
             figures[STEADY]
-            .or_else(kept / (whole - waited), slow_disk)
+            .or_else(kept / (whole - waited), _slow_disk(waited / whole))
             .or_else(min(1, (kept + LEAST_LOSS_SECONDS) / whole), one_pause)
         )
     for name, samples in (("stall", history.stalls), ("write", history.writes)):

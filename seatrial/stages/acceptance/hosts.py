@@ -7,6 +7,8 @@ from seatrial.stages.acceptance.figures import Evidence
 from seatrial.stages.acceptance.record import Host, Inventory
 from seatrial.stages.screen.record import Screen
 
+_MOST_NAMED = 5
+
 
 def hosts_of(inventory: Inventory | None, runs: Sequence[Evidence]) -> list[Host]:
     hosts = {name: _host(name, own) for name, own in inventory.nodes.items()} if inventory else {}
@@ -28,6 +30,10 @@ def unscreened(screen: Screen, runs: Sequence[Evidence], inventory: Inventory | 
     trained = [one.run.result.environment for one in runs if one.run.has_trained]
     hosts = {host for facts in trained for host in facts.get("hosts", "").split(", ") if host}
     return sorted(host for host in hosts if _short(host) not in known)
+
+
+def some_of(hosts: Sequence[str]) -> str:
+    return ", ".join(hosts[:_MOST_NAMED]) + ", …" * (len(hosts) > _MOST_NAMED)
 
 
 def _host(name: str, counters: Counters) -> Host:

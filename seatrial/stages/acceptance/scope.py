@@ -6,6 +6,7 @@ from seatrial.core.messages import ngettext, tr
 from seatrial.stages.acceptance.causes import named_by
 from seatrial.stages.acceptance.contract import Contract
 from seatrial.stages.acceptance.figures import Evidence
+from seatrial.stages.acceptance.hosts import some_of
 from seatrial.stages.acceptance.metrics import NUMERICS
 from seatrial.stages.acceptance.record import Agenda, Host, Inventory, Judged
 from seatrial.stages.verdict.reliability import RULE_OF_THREE, span_of
@@ -21,7 +22,7 @@ def remarks(
     said = " ".join(clause.cause + clause.detail for clause in clauses)
     found = [text for one in runs for text in _faults_in(one, said)]
     if inventory and (changed := inventory.changed):
-        named = ", ".join(changed[:5]) + ", …" * (len(changed) > 5)
+        named = some_of(changed)
         found.insert(
             0,
             tr(

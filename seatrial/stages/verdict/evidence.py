@@ -24,6 +24,7 @@ Flaw = Callable[[Run], str | None]
 # The first release's tables do not say which steps were skipped, which moves a median a little.
 _AGREEMENT = 0.01
 _BUSY = re.compile(r"is in use by .*may be too low")
+WAS_BUSY = tr("machine was busy with other work. Run it again when the machine is idle.")
 _COSTS_OF_FAILURE = ("lost_seconds/detection", "lost_seconds/restart", "recovery_seconds")
 _SCORES = {
     "prediction": ("eval/accuracy_micro", "eval/exact_match"),
@@ -70,7 +71,7 @@ def lacking(*metrics: str) -> Flaw:
 def busy(run: Run) -> str | None:
     counts = (run.metrics.get(f"{part}/busy_devices") for part in ("doctor", "stability"))
     if any(counts) or any(map(_BUSY.search, run.result.notices)):
-        return tr("machine was busy with other work. Run it again when the machine is idle.")
+        return WAS_BUSY
     return None
 
 

@@ -31,7 +31,7 @@ from seatrial.stages.verdict.speed import LEAST_TIMED_STEPS
 
 _TIMES_THE_USUAL = 1.25
 _LEAST_AT_AN_END = 5
-MOST_MISSING = 0.05
+_MOST_MISSING = 0.05
 _FINDING_A_SCALE = 32  # fp16's loss scale may begin at 2^32, and halves at each skipped step
 _STEADY = "stability/steady_goodput"
 
@@ -77,12 +77,17 @@ def _cut_short(sides: Sides) -> Iterator[Check]:
         yield unjudged("stability", "completion", basis="imported", row=row).unless(detail)
 
 
+def missing_steps(run: ImportedRun) -> int:
+    """0, if they are too few to matter."""
+    missing = sum(one.before - one.after - 1 for one in run.record.holes)
+    return missing if run.steps and missing > _MOST_MISSING * np.ptp(run.steps.number) else 0
+
+
 def _holes(sides: Sides) -> Iterator[Check]:
     """Anything may have happened in steps that were left out."""
     for run in (one for one in sides.candidates if isinstance(one, ImportedRun)):
-        holes = run.record.holes
-        missing = sum(one.before - one.after - 1 for one in holes)
-        if run.steps and missing > MOST_MISSING * np.ptp(run.steps.number):
+        if missing := missing_steps(run):
+            holes = run.record.holes
             doubt = tr(
                 "The candidate's log lacks {:,} steps, such as those between {:,} and {:,}. Give "
                 "all its files.",
@@ -235,7 +240,7 @@ def _upsets(sides: Sides, is_same_recipe: bool) -> Iterator[Check]:
 def _many_skipped(sides: Sides, count: Callable[[Run], float], steps: int) -> Iterator[Check]:
     """Another recipe may skip a few more. A skipped step is quick, and trains nothing."""
     before, after = (max(map(count, side)) for side in sides)
-    if after - before > MOST_MISSING * steps:
+    if after - before > _MOST_MISSING * steps:
         detail = tr("The candidate skipped {:,.0f} of {:,} steps.", after, steps)
         yield Check(
             group="stability",
