@@ -45,7 +45,7 @@ def plant():
                 self.calls += 1
                 if self.calls % 20 == 0 and fault == "stuck":
                     time.sleep(3600)
-                if self.calls % 20 == 0:
+                if self.calls % 20 == 10:  # the shortest burn has only 13 products
                     result.detach().view(torch.int32).view(-1)[7] ^= 1
             return result
 
