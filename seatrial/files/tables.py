@@ -5,7 +5,6 @@ import datetime
 import io
 import json
 import re
-import unicodedata
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +19,8 @@ from seatrial.core.errors import BadInput
 from seatrial.core.installed import require
 from seatrial.core.messages import ngettext, tr
 from seatrial.core.text import DAMAGE, NotText, read_text
+from seatrial.files.audit import Audit
+from seatrial.files.names import Columns, column_name
 
 MAX_TABLE_MIB = 256
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
@@ -48,11 +49,13 @@ def read_table(
     headless: Sequence[str] | None = None,
     keep_line_ends: bool = False,
     keep_dates: bool = False,
+    audit: Audit | None = None,
 ) -> list[Row]:
     """The rows below the first line that names every required column.
 
     A table with no such line has the columns `headless`. JSON and Parquet need no header. With
     `keep_dates`, a workbook's dates come as ISO text, and its numbers with all their digits.
+    Without an `audit` a bad row refuses the table.
     """
 
     def names_of(cells: Iterable[str]) -> list[str]:
@@ -60,6 +63,8 @@ def read_table(
 
     @lru_cache(maxsize=64)  # JSON repeats its names in every record
     def renamed(cells: tuple[str, ...]) -> list[str]:
+        if isinstance(other_names, Columns):
+            return other_names.renamed(cells)
         names = [*map(column_name, cells)]
         for old, new in (other_names or {}).items():  # of several for one column, the first wins
             if old in names and new not in names:
@@ -98,10 +103,6 @@ def read_table(
             )
         records = body
     return list(_rows(path, header, records))
-
-
-def column_name(typed: str) -> str:
-    return unicodedata.normalize("NFKC", typed).strip().lower()
 
 
 def is_spaced(header: str, separator: str) -> bool:
