@@ -2,6 +2,7 @@
 
 import json
 import random
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ from itertools import chain, tee
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from numpy.typing import ArrayLike, NDArray
+from tokenizers import Encoding, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from seatrial.core.errors import BadInput
 from seatrial.core.store import key_of
@@ -35,6 +36,7 @@ Cuts = Mapping[str, int]
 
 _PIECE_CHARS = 2000
 _CHARS_A_BATCH = 2**18
+_WINDOW_CHARS, _WIDEST_WINDOW_CHARS, _MARGIN_TOKENS = 2**16, 2**20, 256
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,66 @@ class Vocabulary:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Each text's ids, then the end mark. The mark's name inside a text stays text."""
+        return [ids.tolist() for ids in self.arrays(texts)]
+
+    def arrays(self, texts: list[str]) -> Iterator[NDArray[np.uint32]]:
+        """As `encode`, in four bytes a token however long a text is."""
         self.tokenizer.encode_special_tokens = True
         end = self.tokenizer.token_to_id(self.end_of_text)
         assert end is not None  # both ways of making a vocabulary add it
-        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [[*encoding.ids, end] for encoding in encodings]
+        short = [text for text in texts if len(text) <= _WINDOW_CHARS]
+        encodings = iter(self.tokenizer.encode_batch_fast(short, add_special_tokens=False))
+        for text in texts:
+            ids = array("I")
+            is_short = len(text) <= _WINDOW_CHARS
+            for piece in [next(encodings).ids] if is_short else _windows(self.tokenizer, text):
+                ids.extend(piece)
+            ids.append(end)
+            yield np.frombuffer(ids, np.uint32)
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
         self.tokenizer.save(str(folder / "tokenizer.json"))
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_of_text}
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), "utf-8")
+
+
+def _windows(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
+    """The whole text's ids, from windows that overlap. The library takes 200 bytes a character.
+
+    A window's first and last tokens may differ from the whole's, by a prefixed space or a cut
+    word. So two windows are joined in the middle of their overlap, where they agree.
+    """
+    start, first, chars = 0, 0, _WINDOW_CHARS
+    own = tokenizer.encode(text[:chars], add_special_tokens=False)
+    while start + chars < len(text):
+        if len(own) - first > 3 * _MARGIN_TOKENS:
+            resume = start + _word_start(own, len(own) - 2 * _MARGIN_TOKENS)
+            later = tokenizer.encode(
+                text[resume : resume + _WINDOW_CHARS], add_special_tokens=False
+            )
+            joint = own.token_to_chars(len(own) - _MARGIN_TOKENS)[0]
+            here, there = own.char_to_token(joint), later.char_to_token(start + joint - resume)
+            if here is not None and there is not None:
+                ids, shared = own.ids, _MARGIN_TOKENS // 2
+                if ids[here : here + shared] == later.ids[there : there + shared]:
+                    yield ids[first:here]
+                    start, first, chars, own = resume, there, _WINDOW_CHARS, later
+                    continue
+        if chars < _WIDEST_WINDOW_CHARS:
+            chars *= 2
+        else:  # one word of a million characters is cut
+            yield own.ids[first:]
+            start, first, chars = start + chars, 0, _WINDOW_CHARS
+        own = tokenizer.encode(text[start : start + chars], add_special_tokens=False)
+    yield own.ids[first:]
+
+
+def _word_start(encoding: Encoding, token: int) -> int:
+    """Of the token's word, so that a run of digits is grouped as before. Or of the token."""
+    start = encoding.token_to_chars(token)[0]
+    word = encoding.word_to_chars(encoding.token_to_word(token))[0]
+    return int(word if start - word < _MARGIN_TOKENS else start)
 
 
 def train_tokenizer(texts: Iterable[str], vocab: int) -> Vocabulary:
@@ -95,6 +146,8 @@ def load_tokenizer(given: str) -> Vocabulary:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.post_processor = None
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None  # it would give other tokens each time
     ends = (end for end in _USUAL_ENDS if tokenizer.token_to_id(end) is not None)
     end = _configured_end(file.with_name("tokenizer_config.json")) or next(ends, END_OF_TEXT)
     tokenizer.add_special_tokens([end])
@@ -179,14 +232,15 @@ def tokenise_shard(work: Work, cuts: Cuts, shard: int, out: Path) -> None:
     documents, splits = tee(_split(work, cuts, shard))
     held_out: list[str] = []
     for batch in batches_of((doc for doc, _, _ in documents), _CHARS_A_BATCH):
-        grouped: dict[tuple[Split, str], list[int]] = defaultdict(list)
-        for ids in vocabulary.encode([doc.text for doc in batch]):
+        grouped: dict[tuple[Split, str], list[NDArray[np.uint32]]] = defaultdict(list)
+        for ids in vocabulary.arrays([doc.text for doc in batch]):
             doc, split, _ = next(splits)
-            grouped[split, doc.domain] += ids
+            grouped[split, doc.domain].append(ids)
             tally.counts["held_out"][doc.domain] += split == "val"
             held_out += [doc.source] * (split == "val")
-        for (split, domain), ids in grouped.items():
-            writer.add(split, domain, ids)
+        for (split, domain), arrays in grouped.items():
+            for ids in arrays if len(arrays[-1]) > _CHARS_A_BATCH else [np.concatenate(arrays)]:
+                writer.add(split, domain, ids)
     writer.finish()
     (out / "held_out.json").write_text(json.dumps(held_out), "utf-8")
     tally.write(out)
