@@ -1,23 +1,20 @@
 """Synthetic data: a local model or an endpoint answers instructions, and sound replies are kept."""
 
 import ast
-import json
-import os
 import re
 import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from seatrial.core.errors import BadInput, RunFailed
 from seatrial.core.messages import tr
 from seatrial.core.results import Findings
 from seatrial.core.secrets import redact
-from seatrial.core.store import key_of
-from seatrial.core.updates import Progress, Sink
-from seatrial.core.writing import write_atomically, write_json_lines
+from seatrial.core.updates import Notice, Sink
+from seatrial.core.writing import write_json_lines
+from seatrial.evaluation.endpoint import Endpoint
+from seatrial.files.audit import Audit
 from seatrial.model.config import shape_in
 from seatrial.stages.evaluate import find_model
 from seatrial.stages.posttrain.conversations import Conversation
@@ -34,8 +31,6 @@ from seatrial.stages.posttrain.templating import Chat
 DOMAIN = "model_generated"
 
 KEY_VARIABLE = "SEATRIAL_GENERATOR_KEY"
-_AT_ONCE, _TIMEOUT_SECONDS, _MOST_BYTES = 8, 300, 2**22
-_PASSING_STATUSES = (429, *range(500, 600))
 
 _NEAR = 0.8
 _FENCED = re.compile(r"^ *```([^\n`]*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
@@ -45,8 +40,10 @@ def synthesise(model: Path, runner: JobRunner) -> tuple[list[Conversation], Find
     spec, seed = runner.spec.synthesis, runner.setup.seed
     instructions = instructions_of(str(spec.tree), spec.each, seed)
     questions = [one.text for one in instructions]
+    audit = Audit()
     if spec.endpoint:
-        replies = ask_endpoint(spec, questions, seed, runner.out / "answers/endpoint", runner.sink)
+        cache = runner.out / "answers/endpoint"
+        replies = ask_endpoint(spec, questions, seed, cache, runner.sink, audit)
     else:
         own = spec.generator and find_model(spec.generator, key="posttrain.synthesis.generator")
         replies = _generated(questions, own or model, runner)
@@ -76,7 +73,7 @@ def synthesise(model: Path, runner: JobRunner) -> tuple[list[Conversation], Find
         write_json_lines(file, rows[name])
     counts = {f"dropped/{why}": n for why, n in Counter(filter(None, reasons)).items()}
     counts |= {"instructions": len(instructions), "kept": len(kept)}
-    return kept, Findings(
+    return kept, audit.report("posttrain/synthesis", runner.out, runner.sink) | Findings(
         {f"posttrain/synthesis/{name}": count for name, count in counts.items()},
         files={
             "posttrain/synthetic": files["kept"].parent,
@@ -96,75 +93,36 @@ def _generated(questions: Sequence[str], model: Path, runner: JobRunner) -> list
 
 
 def ask_endpoint(
-    spec: SynthesisSpec, questions: Sequence[str], seed: int, folder: Path, sink: Sink
+    spec: SynthesisSpec,
+    questions: Sequence[str],
+    seed: int,
+    folder: Path,
+    sink: Sink,
+    audit: Audit | None = None,
 ) -> list[str | None]:
-    """Asks an OpenAI-compatible endpoint, and caches each answer. None: it was cut short."""
-
-    def answer(numbered: tuple[int, str]) -> str | None:
-        body = {
-            "model": spec.generator,
-            "messages": [{"role": "user", "content": numbered[1]}],
+    """None: no usable reply. The audit counts why; without one, the sink is told."""
+    own = audit or Audit()
+    endpoint = Endpoint(
+        str(spec.endpoint),
+        str(spec.generator),
+        folder,
+        own,
+        model_key="posttrain.synthesis.generator",
+        key_variable=KEY_VARIABLE,
+    )
+    bodies = [
+        {
+            "messages": [{"role": "user", "content": question}],
             "max_tokens": spec.max_new_tokens,
             "temperature": spec.temperature,
-            "seed": seed + numbered[0],
+            "seed": seed + place,
         }
-        if not (file := folder / f"{key_of(spec.endpoint, body)}.json").exists():
-            write_atomically(file, json.dumps(_reply(str(spec.endpoint), body)))
-        return json.loads(file.read_bytes())
-
-    pool, answers = ThreadPoolExecutor(_AT_ONCE), []
-    try:
-        for one in pool.map(answer, enumerate(questions)):
-            answers.append(one)
-            sink(Progress("asking the endpoint", len(answers), len(questions)))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    return answers
-
-
-def _reply(endpoint: str, body: object) -> str | None:
-    import requests
-    from requests.adapters import HTTPAdapter
-    from urllib3 import Retry
-    from urllib3.exceptions import HTTPError
-
-    retries = Retry(3, backoff_factor=2, status_forcelist=_PASSING_STATUSES, allowed_methods=None)
-    path, mark, query = endpoint.partition("?")
-    url = f"{path.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}"
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    try:
-        with requests.Session() as session:
-            for scheme in ("http://", "https://"):
-                session.mount(scheme, HTTPAdapter(max_retries=retries))
-            response = session.post(
-                url,
-                data=json.dumps(body),
-                headers={"Content-Type": "application/json"}
-                | ({"Authorization": f"Bearer {key}"} if key else {}),
-                auth=lambda request: request,  # else ~/.netrc would replace the key
-                allow_redirects=False,  # the key must reach only the host that the user named
-                timeout=_TIMEOUT_SECONDS,
-                stream=True,
-            )
-            content = response.raw.read(_MOST_BYTES, decode_content=True)
-    except (requests.RequestException, HTTPError) as error:
-        raise RunFailed(
-            "{} keeps failing ({}). The same command with the same out carries on.", url, error
-        ) from None
-    if response.status_code != 200:
-        raise BadInput(
-            "{} answered with status {}. Check the URL, posttrain.synthesis.generator, and the "
-            "key in {}.",
-            url,
-            response.status_code,
-            KEY_VARIABLE,
-        )
-    try:
-        choice = json.loads(content)["choices"][0]
-        text = (choice["message"]["content"] or "").encode(errors="replace").decode()
-        return None if choice.get("finish_reason") == "length" else text
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise BadInput("{} gave no chat completion. Check the URL.", url) from None
+        for place, question in enumerate(questions)
+    ]
+    replies = endpoint.chat(bodies, "asking the endpoint", sink)
+    for text in [] if audit else own.notices:
+        sink(Notice(text))
+    return replies
 
 
 def judged(instructions: Sequence[Instruction], replies: Sequence[str | None]) -> list[str | None]:

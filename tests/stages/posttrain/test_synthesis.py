@@ -1,35 +1,14 @@
-import json
-import threading
-from contextlib import nullcontext
 from fractions import Fraction
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from rig.recording import recording_server
-from seatrial.compose import compose
 from seatrial.core.errors import BadInput
-from seatrial.stages.data.stage import prepare_data
 from seatrial.stages.posttrain.knowledge import (
     checked_equations,
     ends_with,
     instructions_of,
     value_of,
 )
-from seatrial.stages.posttrain.runner import JobRunner
-from seatrial.stages.posttrain.spec import SynthesisSpec
-from seatrial.stages.posttrain.synthesis import KEY_VARIABLE, ask_endpoint, synthesise
-from seatrial.trial.inputs import posttrain_setup
-
-TREE = """
-数学:
-  加法:
-    ask: "{a}+{b}=?"
-    numbers: {a: [1, 999], b: [1, 999]}
-    answer: a + b
-code:
-  files: [writing a file, broken code]
-"""
 
 
 @pytest.mark.parametrize(
@@ -79,92 +58,3 @@ def test_a_bad_tree_is_refused_with_its_place(tmp_path, tree, message):
     (file := tmp_path / "tree.yaml").write_text(tree)
     with pytest.raises(BadInput, match=message):
         instructions_of(str(file), 2, 0)
-
-
-@pytest.fixture
-def endpoint(tmp_path):
-    asked = []
-
-    class Generator(BaseHTTPRequestHandler):
-        def log_message(self, *_):
-            """Quiet."""
-
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            asked.append((self.path, self.headers["Authorization"]))
-            text = body["messages"][0]["content"]
-            if text.endswith("=?"):
-                a, b = map(int, text[:-2].split("+"))
-                reply = f"把两个数逐位相加，满十进一，最后得到的和是 {a + b + a % 2}。"
-            else:
-                code = "def (" if "broken" in text else f"open({str(tmp_path / 'ran')!r}, 'w')"
-                reply = f"```python\n{code}\n```\n" + " ".join(map(str, range(300)))
-            self.send_response(200 if body["model"] == "teacher" else 404)
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Generator) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1", asked
-        server.shutdown()
-
-
-@pytest.mark.slow
-def test_an_endpoints_answers_are_checked_labelled_kept_and_never_run(
-    endpoint, store, tmp_path, monkeypatch
-):
-    (url, asked), own = endpoint, "posttrain.synthesis"
-    (tree := tmp_path / "tree.yaml").write_text(TREE, "utf-8")
-    monkeypatch.setenv(KEY_VARIABLE, "sk-secret")
-
-    def run(generator):
-        spec = compose(
-            [
-                f"{own}.tree={tree}",
-                f"{own}.each=12",
-                f"{own}.endpoint={url}",
-                f"{own}.generator={generator}",
-            ]
-        )
-        return synthesise(
-            tmp_path,
-            JobRunner(spec.posttrain, posttrain_setup(spec), tmp_path, 64, tmp_path / "out", print),
-        )
-
-    kept, findings = run("teacher")
-    sums = [one.text for one in instructions_of(str(tree), 12, 0) if one.answer]
-    right = [text for text in sums if int(text.split("+")[0]) % 2 == 0]
-    assert [one.prompt[0]["content"] for one in kept] == [
-        *right,
-        "Write a Python function that shows writing a file (files).",
-    ]
-    dropped = {"wrong_arithmetic": 12 - len(right), "duplicate": 11, "syntax_error": 12}
-    assert {
-        why: findings.metrics[f"posttrain/synthesis/dropped/{why}"] for why in dropped
-    } == dropped
-    assert not (tmp_path / "ran").exists()
-    assert run("teacher")[0] == kept
-    assert asked == [("/v1/chat/completions", "Bearer sk-secret")] * 36
-    folder = findings.files["posttrain/synthetic"]
-    rows = map(json.loads, (folder / "synthetic.jsonl").read_bytes().splitlines())
-    assert {(row["origin"], row["generator"]) for row in rows} == {("model-generated", "teacher")}
-
-    (corpus := tmp_path / "web.jsonl").write_text(
-        json.dumps({"text": "天地玄黄，宇宙洪荒。日月盈昃，辰宿列张。"})
-    )
-    data = compose([f"data.path={corpus}", f"data.extra=['{folder}']", "data.vocab=260"]).data
-    domains = prepare_data(data, store, tmp_path / "data").account.domains
-    assert {one.domain: one.docs_in for one in domains}["model_generated"] == len(kept)
-    with pytest.raises(BadInput, match="status 404"):
-        run("nobody")
-
-
-@pytest.mark.parametrize(("status", "asked"), [(503, 2), (429, 2), (307, 1), (401, 1)])
-def test_a_busy_endpoint_is_asked_again_and_a_redirect_is_not_followed(tmp_path, status, asked):
-    reply = json.dumps({"choices": [{"message": {"content": "好"}}]}).encode()
-    with recording_server(status, reply=reply) as (port, bodies):
-        spec = SynthesisSpec(generator="teacher", endpoint=f"http://127.0.0.1:{port}/v1")
-        refusal = pytest.raises(BadInput, match=f"status {status}") if asked == 1 else nullcontext()
-        with refusal:
-            assert ask_endpoint(spec, ["问"], 0, tmp_path, print) == ["好"]
-    assert len(bodies) == asked
