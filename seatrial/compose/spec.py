@@ -55,6 +55,8 @@ _TEXT_KEYS = {
         "eval.graph",
     ),
     *(f"posttrain.synthesis.{name}" for name in ("tree", "generator", "endpoint")),
+    *(f"posttrain.labeller.{name}" for name in ("model", "endpoint", "categories", "labels")),
+    *("posttrain.golden.questions", "posttrain.golden.templates", "posttrain.abilities.held_out"),
     *("launcher.image", "launcher.pod", "launcher.namespace", "launcher.interface"),
     *("launcher.exclude", "screen.topology", "screen.previous", "screen.only"),
     *("schedule.screen.cron", "plan.runs", "checkpoint.local", "checkpoint.durable"),

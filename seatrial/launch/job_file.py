@@ -50,6 +50,8 @@ class AskJob(Spec):
     precision: Precision
     ranks: Count
     embeds: bool = False
+    choices: list[list[int]] = []
+    """If given, each of these is scored as each text's continuation."""
     samples: CountOrZero = 0
     """How often each text is continued. With 0 it is scored."""
     max_new_tokens: CountOrZero = 0

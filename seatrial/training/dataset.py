@@ -191,6 +191,8 @@ class Answer(Record):
     """Its replies' log-probability, or from a reward model, its reward."""
     embedding: list[float] = []
     """Of what comes before its last reply."""
+    choices: list[float] = []
+    """The log-probability of each continuation that was offered."""
     samples: list[list[int]] = []
     """Continuations. One that was finished has its end mark."""
 

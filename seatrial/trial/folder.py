@@ -232,6 +232,7 @@ def _clear(out: Path) -> None:
         "train/profile",
         "train/injected",
         *(f"posttrain/{phase}" for phase in ("learnability", "sft", "reward", "dpo")),
+        *(f"posttrain/probe_{name}" for name in ("logic", "cognition", "understanding")),
     ]:
         shutil.rmtree(out / stale, ignore_errors=True)
     of_training = (f"train/{name}" for name in (TIERS_FILE, KERNELS_FILE, "fingerprint.json"))

@@ -57,6 +57,7 @@ _LEFT = (
         "eval.step",
         "posttrain.micro_batch",
         "posttrain.synthesis.endpoint",  # a key goes only to a host that its owner names
+        "posttrain.labeller.endpoint",
     ),
 )
 

@@ -1,8 +1,9 @@
 """On the ranks: scores, embeds or continues texts. Each part's answers are a file."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 
@@ -10,8 +11,8 @@ from seatrial.backends.kernels.plain import DTYPES
 from seatrial.core.events import Finished, Scored
 from seatrial.core.writing import write_records
 from seatrial.distributed.rank import Rank
-from seatrial.evaluation.inference import sample
-from seatrial.evaluation.language_model import reader_of
+from seatrial.evaluation.inference import Continuation, log_probabilities, sample
+from seatrial.evaluation.language_model import LanguageModel, reader_of
 from seatrial.evaluation.scoring import what_is_left
 from seatrial.launch.job_file import AskJob
 from seatrial.model.config import shape_in
@@ -20,7 +21,7 @@ from seatrial.model.serving import files_source, in_step, is_worth_sharding, loa
 from seatrial.training.data_loader import padded, text_scores
 from seatrial.training.dataset import Answer, Text
 
-_EMBEDDING_SIZE = 64
+_EMBEDDING_SIZE, _TOKENS_A_PASS = 64, 512
 
 
 @torch.no_grad()
@@ -35,8 +36,11 @@ def ask(job: AskJob, rank: Rank) -> None:
     mine = parts[rank.index :: rank.world]
     with in_step(model if among else None, rank):
         for done, file in enumerate(mine, 1):
-            texts = ((Text.model_validate_json(lines[n]), n) for n in places[file])
-            write_records(file, [answer(*one) for one in texts])
+            texts = [Text.model_validate_json(lines[n]) for n in places[file]]
+            if job.choices:
+                write_records(file, _weighed(job, model, rank, texts))
+            else:
+                write_records(file, [*map(answer, texts, places[file])])
             rank.emit(Scored(job=job.name, done=done, total=len(mine)))
     while not all(file.exists() for file in parts):  # a collective would time out
         time.sleep(0.1)
@@ -54,6 +58,17 @@ def _scored(job: AskJob, model: Decoder, rank: Rank, text: Text, _: int) -> Answ
     projection = torch.randn(model.shape.hidden, _EMBEDDING_SIZE, generator=lots)
     prompt = features[0, : text.replies[-1][0]].float().mean(0).cpu()
     return Answer(score=score, embedding=(prompt @ projection).tolist())
+
+
+def _weighed(job: AskJob, model: Decoder, rank: Rank, texts: Sequence[Text]) -> list[Answer]:
+    """What the texts begin with alike, such as a list of categories, is computed once."""
+    lm = LanguageModel(0, rank.device, lambda *_: [], str, [], job.ends, reader_of(model))
+    rows = [
+        [Continuation((*text.tokens, *choice), len(choice), False) for choice in job.choices]
+        for text in texts
+    ]
+    found = log_probabilities(lm, chain(*rows), _TOKENS_A_PASS, rank.heartbeat.progress)
+    return [Answer(choices=[found[one] for one in row]) for row in rows]
 
 
 def _sampler(job: AskJob, model: Decoder, rank: Rank) -> Callable[[Text, int], Answer]:

@@ -97,7 +97,7 @@ class JobRunner:
             run_jobs([job], self.setup.cluster, folder, listen)
         lines = (line for file in job.parts for line in file.read_bytes().splitlines())
         answers = [*map(Answer.model_validate_json, lines)]
-        if not all(math.isfinite(answer.score) for answer in answers):
+        if not all(math.isfinite(one.score + sum(one.choices)) for one in answers):
             raise Diverged("The model in {} gives NaN. Its weights are damaged or diverged.", model)
         return answers
 
@@ -167,9 +167,11 @@ class JobRunner:
         share = micro_batch_for(layout, spec.global_batch, spec.micro_batch)
         fitting = [size for size in divisors(share) if size * longest <= _TOKENS_A_PASS]
         taken = sha256_of(out / "lessons/train.jsonl")
-        trained = (str(out), weights_hash(start), taken, spec.model_dump(mode="json"), setup.seed)
+        settings = spec.model_dump(mode="json", exclude=spec.unused_sections)
+        trained = (str(out), weights_hash(start), taken, settings, setup.seed)
         precision = precision_for(setup.train, setup.cluster)
         is_host = setup.cluster.capabilities.ranks_share_device
+        is_trial = out.name.startswith(("learnability", "probe_"))
         return TrainJob(
             name=out.name,
             tokens=out / "lessons",
@@ -189,7 +191,7 @@ class JobRunner:
             val_every=math.ceil(steps / spec.validations),
             start=start.absolute(),
             tuning=tuning,
-            measure_peak=not setup.cluster.capabilities.emulates and out.name != "learnability",
+            measure_peak=not (setup.cluster.capabilities.emulates or is_trial),
             profiled_device=setup.profile,
             checkpointing=settled_tiers(setup.checkpoint, f"run-{key_of(*trained)}", out),
             export=Export(

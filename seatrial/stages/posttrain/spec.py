@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, model_validator
@@ -33,6 +34,54 @@ class SynthesisSpec(Spec):
                 )
             )
         return self
+
+
+class LabellerSpec(Spec):
+    model: str | None = None
+    """It sorts, judges and writes: a folder or a name, or the endpoint's. Unset: the starting one."""
+    endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    """An OpenAI-compatible URL, such as `http://host:8000/v1`. Unset: it runs here."""
+    categories: UserPath | None = None
+    """A YAML file of each ability's kinds of question. Unset: the 25 that are shipped."""
+    labels: UserPath | None = None
+    """Questions with their categories, such as an earlier run's. The labeller sorts the rest."""
+    max_new_tokens: Count = 1024
+    """A reply that has not ended by then is dropped."""
+    temperature: Positive = 0.7
+    """Of the answers and templates that it writes."""
+
+    @model_validator(mode="after")
+    def _names_its_model(self) -> Self:
+        if self.endpoint and not self.model:
+            raise ValueError(
+                tr(
+                    "posttrain.labeller.endpoint needs the name of its model. Set "
+                    "posttrain.labeller.model."
+                )
+            )
+        return self
+
+
+class AbilitiesSpec(Spec):
+    enabled: bool = False
+    """Whether only the SFT samples that most improve their ability are kept."""
+    share: Annotated[Share, Field(gt=0)] = 0.5
+    """The share of each ability's samples that is kept."""
+    held_out: UserPath | None = None
+    """Samples that show the abilities wanted. Unset: the held-out part of `posttrain.sft`."""
+
+
+class GoldenSpec(Spec):
+    enabled: bool = False
+    """Whether the labeller writes answers to a template for each kind of question."""
+    questions: UserPath | None = None
+    """A table of questions. Unset: those of `posttrain.sft`, whose replies are then replaced."""
+    templates: UserPath | None = None
+    """A YAML file of templates, such as an earlier run's. Those that it lacks are derived."""
+    examples: Annotated[Count, Field(le=32)] = 4
+    """Questions of a kind whose answers are judged, to derive its template."""
+    drafts: Annotated[Count, Field(le=32)] = 3
+    """Answers that the labeller drafts to each, which compete with the file's own."""
 
 
 class FilterSpec(Spec):
@@ -103,6 +152,9 @@ class PosttrainSpec(Spec):
     select: Annotated[Share, Field(gt=0)] = 0.9
     """The share of the SFT samples that clustering keeps. With 1 there is none."""
     synthesis: SynthesisSpec = SynthesisSpec()
+    labeller: LabellerSpec = LabellerSpec()
+    golden: GoldenSpec = GoldenSpec()
+    abilities: AbilitiesSpec = AbilitiesSpec()
     filter: FilterSpec = FilterSpec()
     tune: PhaseSpec = PhaseSpec()
     reward: PhaseSpec = PhaseSpec()
@@ -111,4 +163,22 @@ class PosttrainSpec(Spec):
 
     @property
     def is_demo(self) -> bool:
-        return not (self.sft or self.preferences or self.synthesis.tree)
+        return not (self.sft or self.preferences or self.synthesis.tree or self.golden.questions)
+
+    @property
+    def uses_labeller(self) -> bool:
+        return self.golden.enabled or self.abilities.enabled
+
+    @property
+    def unused_sections(self) -> set[str]:
+        """No hash holds these, so that a run from before they existed keeps its own."""
+        return set() if self.uses_labeller else {"labeller", "golden", "abilities"}
+
+    @model_validator(mode="after")
+    def _uses_what_it_is_given(self) -> Self:
+        for name, part in (("golden", self.golden), ("abilities", self.abilities)):
+            if not part.enabled and any(isinstance(value, Path) for _, value in part):
+                raise ValueError(
+                    tr("A file of posttrain.{0} needs posttrain.{0}.enabled=true.", name)
+                )
+        return self

@@ -32,6 +32,9 @@ from seatrial.stages.posttrain.templating import Chat, read_template
 _PLACES: dict[str, Any] = {
     **dict.fromkeys(("enabled", "model", "sft", "preferences", "template", "micro_batch"), True),
     "synthesis": {"tree", "endpoint"},
+    "labeller": {"endpoint", "categories", "labels"},
+    "golden": {"questions", "templates"},
+    "abilities": {"held_out"},
 }
 
 
@@ -81,7 +84,8 @@ def check_posttraining(spec: PosttrainSpec, setup: PosttrainSetup) -> None:
 
 def posttraining_hash(spec: PosttrainSpec) -> str:
     """A hash of post-training's settings and its files' contents, wherever those lie."""
-    return key_of(spec.model_dump(mode="json", exclude=_PLACES), inputs_hashes(spec))
+    places = _PLACES | dict.fromkeys(spec.unused_sections, True)
+    return key_of(spec.model_dump(mode="json", exclude=places), inputs_hashes(spec))
 
 
 def inputs_hashes(spec: PosttrainSpec) -> list[str]:
