@@ -196,7 +196,9 @@ class Endpoint:
             status, answer = response.status, replies.parsed(response.content)
             if status == 200 and (error := replies.error_in(answer)):
                 status = replies.status_in(error) or status
-            elif status == 200 and (reply := replies.reply_in(answer, most_tokens)):
+            elif status == 200 and (
+                reply := replies.reply_in(answer, most_tokens, "messages" in body)
+            ):
                 return replace(reply, reason=self._shown(reply.reason))
             elif status == 200 and answer is None and response.content.lstrip()[:1] in b"{":
                 return Reply(trouble="aborted", reason=tr("its JSON is incomplete"))

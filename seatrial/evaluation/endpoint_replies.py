@@ -22,7 +22,7 @@ _TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|maximum (?:model|input ids|allowed) length"
     r"|(?:prompt|input|messages?)\b[^.]{0,60}\btoo (?:long|large)|range of input length"
     r"|(?:token|prompt|input|messages?) len(?:gth)?\b[^.]{0,60}\b(?:must|exceed|cannot|larger)"
-    r"|max_new_tokens` must be <=|exceeded model token limit|超长|超过最大长度",
+    r"|messages len not in|max_new_tokens` must be <=|exceeded model token limit|超长|超过最大长度",
     re.IGNORECASE,
 )
 _FILTERED = re.compile(
@@ -72,7 +72,7 @@ def parsed(content: bytes) -> Any:
     return None
 
 
-def reply_in(answer: Any, most_tokens: int) -> Reply | None:
+def reply_in(answer: Any, most_tokens: int, is_chat: bool) -> Reply | None:
     """Of a completion or a chat completion. None if it is neither."""
     try:
         if answer["choices"] == []:
@@ -83,13 +83,11 @@ def reply_in(answer: Any, most_tokens: int) -> Reply | None:
             ending = "length"
         trouble = "aborted" if choice.get("error") else _ENDINGS.get(ending, "aborted")
         reason = _words(choice.get("error")) or f"finish_reason={ending or None}"
-        if "text" in choice and not choice.get("message"):
+        if not is_chat:
             # Plain text may well stop at once, and its tags are the caller's to read.
             trouble = trouble or ("empty" if choice["text"] is None else None)
-            return Reply(_sound(choice["text"]), "", choice.get("logprobs"), trouble, reason)
-        if not trouble and "message" not in choice:
-            return None
-        text, reasoning, refusal = _parts(choice.get("message") or {})
+            return Reply(_sound(choice.get("text")), "", choice.get("logprobs"), trouble, reason)
+        text, reasoning, refusal = _parts(choice.get("message") or {"content": choice.get("text")})
     except (LookupError, TypeError, AttributeError):
         return None
     if refusal:

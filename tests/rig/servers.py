@@ -1,8 +1,9 @@
-"""A real MLflow server on loopback, and a gateway to it that fails as it is told."""
+"""Servers on loopback: MLflow, a gateway to it that fails as told, and an OpenAI-compatible one."""
 
+import json
 import os
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -82,3 +83,44 @@ def gateway_to(server):
             yield gateway
         finally:
             front.shutdown()
+
+
+@contextmanager
+def openai_server(answer):
+    """`answer(body)` gives a reply, or a status, a reply and headers. Bytes go as they are."""
+    served = SimpleNamespace(asked=[], answer=answer)
+
+    class Handler(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            """Quiet."""
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            key = self.headers["Authorization"]
+            served.asked.append(SimpleNamespace(path=self.path, key=key, body=body))
+            given = served.answer(body)
+            status, reply, headers = (*given, {})[:3] if type(given) is tuple else (200, given, {})
+            content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            with suppress(ConnectionError):
+                self.send_response(status)
+                for name, value in ({"Content-Length": len(content)} | headers).items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                self.wfile.write(content)
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        served.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
+        try:
+            yield served
+        finally:
+            server.shutdown()
+
+
+def chat_reply(content, finish_reason="stop", **message):
+    return {
+        "choices": [{"message": {"content": content, **message}, "finish_reason": finish_reason}]
+    }

@@ -1,11 +1,8 @@
 import json
-import threading
-from contextlib import nullcontext
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from rig.recording import recording_server
+from rig.servers import chat_reply, openai_server
 from seatrial.compose import compose
 from seatrial.core.errors import BadInput
 from seatrial.stages.data.stage import prepare_data
@@ -30,30 +27,18 @@ code:
 
 @pytest.fixture
 def endpoint(tmp_path):
-    asked = []
+    def answer(body):
+        text = body["messages"][0]["content"]
+        if body["model"] != "teacher":
+            return 404, {"error": {"message": "No such model."}}
+        if text.endswith("=?"):
+            a, b = map(int, text[:-2].split("+"))
+            return chat_reply(f"把两个数逐位相加，满十进一，最后得到的和是 {a + b + a % 2}。")
+        code = "def (" if "broken" in text else f"open({str(tmp_path / 'ran')!r}, 'w')"
+        return chat_reply(f"```python\n{code}\n```\n" + " ".join(map(str, range(300))))
 
-    class Generator(BaseHTTPRequestHandler):
-        def log_message(self, *_):
-            """Quiet."""
-
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            asked.append((self.path, self.headers["Authorization"]))
-            text = body["messages"][0]["content"]
-            if text.endswith("=?"):
-                a, b = map(int, text[:-2].split("+"))
-                reply = f"把两个数逐位相加，满十进一，最后得到的和是 {a + b + a % 2}。"
-            else:
-                code = "def (" if "broken" in text else f"open({str(tmp_path / 'ran')!r}, 'w')"
-                reply = f"```python\n{code}\n```\n" + " ".join(map(str, range(300)))
-            self.send_response(200 if body["model"] == "teacher" else 404)
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Generator) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1", asked
-        server.shutdown()
+    with openai_server(answer) as served:
+        yield served.url, served.asked
 
 
 @pytest.mark.slow
@@ -91,7 +76,9 @@ def test_an_endpoints_answers_are_checked_labelled_kept_and_never_run(
     } == dropped
     assert not (tmp_path / "ran").exists()
     assert run("teacher")[0] == kept
-    assert asked == [("/v1/chat/completions", "Bearer sk-secret")] * 36
+    assert [(one.path, one.key) for one in asked] == [
+        ("/v1/chat/completions", "Bearer sk-secret")
+    ] * 36
     folder = findings.files["posttrain/synthetic"]
     rows = map(json.loads, (folder / "synthetic.jsonl").read_bytes().splitlines())
     assert {(row["origin"], row["generator"]) for row in rows} == {("model-generated", "teacher")}
@@ -106,12 +93,9 @@ def test_an_endpoints_answers_are_checked_labelled_kept_and_never_run(
         run("nobody")
 
 
-@pytest.mark.parametrize(("status", "asked"), [(503, 2), (429, 2), (307, 1), (401, 1)])
-def test_a_busy_endpoint_is_asked_again_and_a_redirect_is_not_followed(tmp_path, status, asked):
-    reply = json.dumps({"choices": [{"message": {"content": "好"}}]}).encode()
-    with recording_server(status, reply=reply) as (port, bodies):
-        spec = SynthesisSpec(generator="teacher", endpoint=f"http://127.0.0.1:{port}/v1")
-        refusal = pytest.raises(BadInput, match=f"status {status}") if asked == 1 else nullcontext()
-        with refusal:
-            assert ask_endpoint(spec, ["问"], 0, tmp_path, print) == ["好"]
-    assert len(bodies) == asked
+def test_a_caller_without_an_audit_is_told_what_was_dropped(tmp_path):
+    told = []
+    with openai_server(lambda body: chat_reply("好" * (body["seed"] % 2))) as served:
+        spec = SynthesisSpec(generator="teacher", endpoint=served.url)
+        assert ask_endpoint(spec, ["甲", "乙"], 0, tmp_path, told.append) == [None, "好"]
+    assert told[-1].text.startswith("Left out, empty replies: 1. For example: 甲")
