@@ -1,45 +1,46 @@
 """The one reader of users' tables: delimited text, workbooks, JSON and Parquet. Cells stay text."""
 
-import csv
-import datetime
+import gzip
 import io
 import json
+import math
 import re
-import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import dropwhile, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from seatrial.core.errors import BadInput
 from seatrial.core.installed import require
 from seatrial.core.messages import ngettext, tr
-from seatrial.core.text import DAMAGE, NotText, read_text
+from seatrial.core.text import DAMAGE, NotText, decoded
 from seatrial.files.audit import Audit
+from seatrial.files.delimited import SEPARATORS, Delimited, is_spaced
+from seatrial.files.json_tables import json_entries, key_twice
 from seatrial.files.names import Columns, column_name
+from seatrial.files.rows import HALF_A_CHARACTER, Line, Numeral, Row, as_typed, note_unused
+from seatrial.files.workbooks import XLS_MAGIC, ZIP_MAGIC, Sheet, sheets_of, unreadable
 
-MAX_TABLE_MIB = 256
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
-SEPARATORS = ",;\t|"
+__all__ = ["SEPARATORS", "Row", "as_typed", "column_name", "is_spaced", "note_unused", "read_table"]
+
+MAX_TABLE_MIB, MAX_UNPACKED_MIB = 256, 1024
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".json", ".jsonl", ".ndjson", ".parquet")
+_NOT_READ = (
+    *(".ods", ".xlsb", ".numbers", ".et", ".doc", ".docx", ".pdf", ".arrow", ".feather"),
+    *(".zip", ".7z", ".rar", ".tar", ".zst", ".bz2", ".xz", ".pkl", ".pickle"),
+)
 _HEADER_WITHIN_ROWS, _HEADER_WITHIN_CHARS = 20, 2**14
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
-
-MAX_UNPACKED_MIB = 1024
-_PLAIN_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-@dataclass(frozen=True)
-class Row:
-    where: str
-    """The file and line, for messages."""
-    cells: dict[str, str]
-    """By column name, in lower case."""
-    nested: dict[str, Any] = field(default_factory=dict)
-    """The fields that hold lists or objects."""
+def table_suffix(path: Path) -> str:
+    """In lower case, and of what is inside a `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_table(
@@ -51,255 +52,325 @@ def read_table(
     keep_dates: bool = False,
     audit: Audit | None = None,
 ) -> list[Row]:
-    """The rows below the first line that names every required column.
+    """The rows below the first line that names every required column, in each sheet that has one.
 
     A table with no such line has the columns `headless`. JSON and Parquet need no header. With
     `keep_dates`, a workbook's dates come as ISO text, and its numbers with all their digits.
     Without an `audit` a bad row refuses the table.
     """
+    table = _Table(path, required, other_names or {}, headless or (), audit)
+    suffix, content = table_suffix(path), _content_of(path)
+    if suffix == ".parquet" or content.startswith(b"PAR1\x15"):
+        rows = table.of_records(_parquet_records(path, content))
+    elif suffix == ".xlsx" or content.startswith((XLS_MAGIC, ZIP_MAGIC)):
+        rows = table.of_sheets(_sheets(path, content), keep_dates)
+    else:
+        try:
+            text = decoded(content, keep_line_ends)
+        except NotText as error:
+            raise BadInput("{} cannot be read: {}. Save it as UTF-8 CSV.", path, error) from None
+        del content
+        if suffix in (".json", ".jsonl", ".ndjson") or _JSON.match(text):
+            rows = table.of_records(json_entries(path, text, table.is_header, table.audit))
+        else:
+            rows = table.of_text(text)
+    found = [*rows]
+    if table.first_fault and not found:
+        raise table.first_fault
+    return found
 
-    def names_of(cells: Iterable[str]) -> list[str]:
-        return [*renamed(tuple(cells))]
 
-    @lru_cache(maxsize=64)  # JSON repeats its names in every record
-    def renamed(cells: tuple[str, ...]) -> list[str]:
-        if isinstance(other_names, Columns):
-            return other_names.renamed(cells)
+def _content_of(path: Path) -> bytes:
+    if (suffix := table_suffix(path)) in _NOT_READ:
+        raise BadInput(
+            "{} is a {} file, which is not read as a table. Save it as CSV, .xlsx or JSON lines.",
+            path,
+            suffix,
+        )
+    most = MAX_TABLE_MIB * 2**20
+    try:
+        content = path.read_bytes() if path.stat().st_size <= most else None
+        if content and content.startswith(b"\x1f\x8b"):
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(most + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise BadInput("{} cannot be read: {}.", path, reason) from None
+    if content is None or len(content) > most:
+        raise BadInput("{} is larger than {} MiB. Split it.", path, MAX_TABLE_MIB)
+    return content
+
+
+class _Table:
+    """Gives a file's lines or records their columns' names."""
+
+    def __init__(
+        self,
+        path: Path,
+        required: Sequence[str],
+        other_names: Mapping[str, str],
+        headless: Sequence[str],
+        audit: Audit | None,
+    ) -> None:
+        self.path, self.required, self.other_names = path, required, other_names
+        self.headless = [name.lower() for name in headless]
+        self.audit, self.is_audited = audit or Audit(strict=True), audit is not None
+        self.wanted = {*map(column_name, required)}
+        self.known = {*self.wanted, *other_names.values(), *self.headless}
+        self.first_fault: BadInput | None = None
+        self._names = lru_cache(maxsize=64)(self._renamed)  # JSON repeats them in every record
+        self._typed = lru_cache(maxsize=64)(lambda x: dict(zip(self._names(x), x, strict=True)))
+        self._last_header: tuple[str, ...] = ()
+
+    def _renamed(self, cells: tuple[str, ...]) -> list[str]:
+        if isinstance(self.other_names, Columns):
+            return self.other_names.renamed(cells)
         names = [*map(column_name, cells)]
-        for old, new in (other_names or {}).items():  # of several for one column, the first wins
+        for old, new in self.other_names.items():  # of several for one column, the first wins
             if old in names and new not in names:
                 names = [new if name == old else name for name in names]
         return names
 
-    suffix = path.suffix.lower()
-    text = _text_of(path, suffix in (".xlsx", ".parquet"), keep_line_ends)
-    if suffix in (".json", ".jsonl", ".parquet"):
-        found = parquet_records(path) if suffix == ".parquet" else json_records(path, text)
-        return [_row_of(where, record, names_of) for where, record in found]
+    def is_header(self, cells: Iterable[str]) -> bool:
+        return self.wanted <= {*self._names(tuple(cells))}
 
-    wanted = {*map(column_name, required)}
+    def _bad(self, error: BadInput) -> None:
+        self.first_fault = self.first_fault or error
+        self.audit.bad_row(error)
 
-    def header_line(separator: str) -> str:
-        for line in text[:_HEADER_WITHIN_CHARS].splitlines():
-            if wanted <= set(names_of(cell.strip(' "') for cell in line.split(separator))):
-                return line
-        return ""
+    def _no_header(self) -> BadInput:
+        columns = ", ".join(self.required)
+        return BadInput("{} has no header with the columns {}. Add one.", self.path, columns)
 
-    def readings() -> Iterator[Iterator[tuple[int, list[str]]]]:
-        if suffix == ".xlsx":
-            return iter([workbook_rows(path, keep_dates)])
-        return (_records(path, text, s, is_spaced(header_line(s), s)) for s in SEPARATORS)
+    def of_records(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
+        for where, record in records:
+            try:
+                yield self._row_of(where, record)
+            except BadInput as error:
+                self._bad(error)
 
-    for records in readings():
-        with suppress(StopIteration, BadInput):
-            first = islice(records, _HEADER_WITHIN_ROWS)
-            header = next(names for _, cells in first if wanted <= set(names := names_of(cells)))
-            break
-    else:
-        header = [name.lower() for name in headless or ()]
-        if not (body := headless and _body(readings, len(header))):
-            raise BadInput(
-                "{} has no header with the columns {}. Add one.", path, ", ".join(required)
-            )
-        records = body
-    return list(_rows(path, header, records))
+    def _row_of(self, where: str, record: object) -> Row:
+        if isinstance(record, BadInput):
+            raise record
+        if not isinstance(record, dict):
+            raise BadInput("{} is not an object with named fields.", where)
+        written = json.dumps(record, ensure_ascii=False, default=str)
+        if HALF_A_CHARACTER.search(written):
+            raise BadInput("{} has half of a character, such as \\ud83d. Remove it.", where)
+        if DAMAGE in written:
+            raise BadInput("{} has a damaged character. Retype it, and save as UTF-8.", where)
+        fields: dict[str, Any] = {}
+        names = self._names(tuple(record))
+        for place, (name, value) in enumerate(zip(names, record.values(), strict=True), 1):
+            if value is None or (self.is_audited and _is_nan(value)):
+                continue
+            if fields.setdefault(name, value) is not value and fields[name] != value:
+                if name in self.known:
+                    raise key_twice(where, name)
+                fields[f"{name} {place}"] = value
+        nested = {name: value for name, value in fields.items() if isinstance(value, list | dict)}
+        cells = {name: as_typed(value) for name, value in fields.items() if name not in nested}
+        return Row(where, cells, nested, typed=self._typed(tuple(record)))
+
+    def of_text(self, text: str) -> Iterator[Row]:
+        opening = text[:_HEADER_WITHIN_CHARS].splitlines()
+
+        def reading(separator: str, audit: Audit) -> Delimited:
+            split = ((line, (x.strip(' "') for x in line.split(separator))) for line in opening)
+            header = next((line for line, cells in split if self.is_header(cells)), "")
+            return Delimited(self.path, text, separator, is_spaced(header, separator), audit)
+
+        heads: dict[str, list[Line]] = {}
+        for separator in SEPARATORS:
+            head = heads[separator] = []
+            with suppress(BadInput):  # a broken row is named when it is read for good
+                for line in islice(reading(separator, Audit()), _HEADER_WITHIN_ROWS):
+                    head.append(line)
+                    if self.is_header(line.cells):
+                        break
+            if head and self.is_header(head[-1].cells):
+                break
+        else:
+            separator = max(heads, key=lambda one: self._full_rows(heads[one]))
+            if not self._full_rows(heads[separator]):
+                faults = (line.fault for line in heads[","][:1] if DAMAGE in "".join(line.cells))
+                raise next(faults, None) or self._no_header()
+        source = reading(separator, self.audit)
+        source.width = len(self.headless)
+        header, lines = self._headed(str(self.path), iter(source), heads[separator])
+        source.width = len(header)
+        return self._rows(str(self.path), header, lines)
+
+    def of_sheets(self, sheets: Sequence[Sheet], keep_dates: bool) -> Iterator[Row]:
+        found = []
+        for sheet in sheets:
+            place = tr("{}, sheet {}", self.path, sheet.name) if sheets[1:] else str(self.path)
+            found.append((sheet, place, sheet.fill_merged(), sheet.lines(place, keep_dates)))
+        heads = {one.name: lines[:_HEADER_WITHIN_ROWS] for one, *_, lines in found}
+        shown = [one.name for one in sheets if not one.is_hidden]
+        read = [name for name in shown if any(self.is_header(x.cells) for x in heads[name])]
+        if not (read := read or [name for name in shown if self._full_rows(heads[name])]):
+            raise self._no_header()
+        for sheet, place, merged, lines in found:
+            if sheet.name not in read:
+                what = tr("sheets that are hidden or have no header")
+                self.audit.note("left_out", "sheets", what, place)
+                continue
+            header, body = self._headed(place, iter(lines), heads[sheet.name])
+            below = self._with_losses(header, [*body])
+            for name, what, numbers in (
+                ("hidden_rows", tr("hidden rows, read like the others"), sheet.hidden_rows),
+                ("merged_cells", tr("rows that share a merged cell with the row above"), merged),
+            ):
+                for line in (one for one in below if one.number in numbers):
+                    self.audit.note("guessed", name, what, tr("{}, line {}", place, line.number))
+            yield from self._rows(place, header, below, sheet.name)
+
+    def _with_losses(self, header: list[str], lines: list[Line]) -> list[Line]:
+        """A lost cell costs its row, unless it is in an unknown column of such, such as dates."""
+        lost = Counter(column for line in lines for column in line.lost)
+        for column, count in [*lost.items()]:
+            filled = [one.cells[column] for one in lines if one.cells[column].strip()]
+            is_known = column < len(header) and header[column] in self.known
+            if not is_known and count == len(filled) and all(x[0].isdigit() for x in filled):
+                del lost[column]
+        faults = (next((x for at, x in one.lost.items() if at in lost), None) for one in lines)
+        return [Line(x.number, x.cells, fault) for x, fault in zip(lines, faults, strict=True)]
+
+    def _full_rows(self, head: Sequence[Line]) -> int:
+        """Of a table with no header."""
+        width = len(self.headless)
+        return sum(0 < width <= len(x.cells) and not any(x.cells[width:]) for x in head)
+
+    def _headed(
+        self, place: str, lines: Iterator[Line], head: Sequence[Line]
+    ) -> tuple[list[str], Iterator[Line]]:
+        """The columns' names, and the lines below them."""
+        has_header = any(self.is_header(line.cells) for line in head)
+        for line in lines:
+            filled = [cell for cell in line.cells if cell.strip()]
+            if has_header and self.is_header(line.cells):
+                if line.fault:
+                    raise line.fault
+                self._last_header = tuple(line.cells)
+                return [*self._names(self._last_header)], lines
+            if not has_header and (
+                len(filled) != 1 or max(map(filled[0].count, SEPARATORS)) >= len(self.headless) - 1
+            ):
+                return self.headless, chain([line], lines)
+            if not "".join(filled).startswith("sep="):  # Excel's note of the separator
+                example = tr("{}: {}", tr("{}, line {}", place, line.number), " ".join(filled))
+                self.audit.note("left_out", "title_rows", tr("rows above the header"), example)
+        raise self._no_header()
+
+    def _rows(
+        self, place: str, header: list[str], lines: Iterable[Line], sheet: str = ""
+    ) -> Iterator[Row]:
+        if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+            raise BadInput("{} has two columns named {}. Rename one.", place, twice[0])
+        named = max((at for at, name in enumerate(header, 1) if name), default=0)
+        typed = self._typed(self._last_header)
+        unnamed = [at for at, name in enumerate(header) if not name]
+        first = next(at for at, name in enumerate(header) if name) if named else 0
+        for line in lines:
+            where, cells = tr("{}, line {}", place, line.number), line.cells
+            if line.fault:
+                self._bad(line.fault)
+            elif len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
+                self._bad(_misfit(where, len(cells), len(header)))
+            elif len(cells[first]) < 80 and self._repeats(cells, header, first):
+                self.audit.note("left_out", "headers", tr("headers that are repeated"), where)
+            else:
+                by_name = dict(zip(header, cells, strict=False))
+                if unnamed[1:]:
+                    filled = [at for at in unnamed[1:] if at < len(cells) and cells[at].strip()]
+                    by_name |= {f"column {at + 1}": cells[at] for at in filled}
+                    by_name[""] = "".join(cells[unnamed[0] : unnamed[0] + 1])
+                yield Row(where, by_name, sheet=sheet, typed=typed)
+
+    def _repeats(self, cells: list[str], header: list[str], first: int) -> bool:
+        """As where files were joined. One cell is tried first, since most rows are no header."""
+        name = column_name(cells[first])
+        if name != header[first] and self._renamed((name,)) != [header[first]]:
+            return False
+        if self._renamed(tuple(cells[: len(header)])) != header[: len(cells)]:
+            return False
+        if isinstance(names := self.other_names, Columns):
+            for before, now in zip(self._last_header, cells, strict=False):
+                if names.unit_of(before) != names.unit_of(now):
+                    raise BadInput("{} has both {} and {}. Use one unit.", self.path, before, now)
+        return True
 
 
-def is_spaced(header: str, separator: str) -> bool:
-    """If a header has a space after its separators, that space is no part of any cell."""
-    names = re.sub('"[^"]*"', "name", header).split(separator)
-    return any(name.startswith(" ") and name.strip() for name in names[1:])
+def _is_nan(value: object) -> bool:
+    """How pandas writes a blank."""
+    if isinstance(value, Numeral):
+        return value == "NaN"
+    return isinstance(value, float) and math.isnan(value)
 
 
-def as_typed(value: object) -> str:
-    """A JSON or Parquet value as text."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _text_of(path: Path, is_binary: bool, keep_line_ends: bool) -> str:
-    try:
-        if path.stat().st_size > MAX_TABLE_MIB * 2**20:
-            raise BadInput("{} is larger than {} MiB. Split it.", path, MAX_TABLE_MIB)
-        text = "" if is_binary else read_text(path, keep_line_ends)
-    except OSError as error:
-        raise BadInput("{} cannot be read: {}.", path, error.strerror) from None
-    except NotText as error:
-        raise BadInput("{} cannot be read: {}. Save it as UTF-8 CSV.", path, error) from None
-    if DAMAGE in text:
-        line = text.count("\n", 0, text.index(DAMAGE)) + 1
-        raise BadInput(
-            "{}, line {} has a damaged character. Retype it, and save as UTF-8.", path, line
+def _misfit(where: str, cells: int, columns: int) -> BadInput:
+    return BadInput(
+        ngettext(
+            "{} has {} cell, and the header has {}. Add what is missing, or quote a cell "
+            "that holds the separator.",
+            "{} has {} cells, and the header has {}. Add what is missing, or quote a cell "
+            "that holds the separator.",
+            cells,
+            where,
+            cells,
+            columns,
         )
-    return text
-
-
-def _body(
-    readings: Callable[[], Iterator[Iterator[tuple[int, list[str]]]]], columns: int
-) -> Iterator[tuple[int, list[str]]] | None:
-    """A headless table's rows, under the separator that gives the most full ones."""
-
-    def full_rows(records: Iterator[tuple[int, list[str]]]) -> int:
-        count = 0
-        with suppress(BadInput):  # a broken row is named when it is read for good
-            for _, cells in islice(records, _HEADER_WITHIN_ROWS):
-                count += len(cells) >= columns and not any(cells[columns:])
-        return count
-
-    def is_title(record: tuple[int, list[str]]) -> bool:
-        first, *others = [cell for cell in record[1] if cell]
-        return not others and max(map(first.count, SEPARATORS)) < columns - 1
-
-    counts = [*map(full_rows, readings())]
-    best = next(islice(readings(), counts.index(max(counts)), None))
-    return dropwhile(is_title, best) if max(counts) else None
-
-
-def _row_of(where: str, record: object, names_of: Callable[[Iterable[str]], list[str]]) -> Row:
-    if not isinstance(record, dict):
-        raise BadInput("{} is not an object with named fields.", where)
-    if _HALF_A_CHARACTER.search(json.dumps(record, ensure_ascii=False, default=str)):
-        raise BadInput("{} has half of a character, such as \\ud83d. Remove it.", where)
-    named = zip(names_of(record), record.values(), strict=True)
-    fields = {name: value for name, value in named if value is not None}
-    nested = {name: value for name, value in fields.items() if isinstance(value, list | dict)}
-    cells = {name: as_typed(value) for name, value in fields.items() if name not in nested}
-    return Row(where, cells, nested)
-
-
-def _records(
-    path: Path, text: str, separator: str, spaced: bool
-) -> Iterator[tuple[int, list[str]]]:
-    """The records that are not blank, each with the line on which it begins."""
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, strict=True, skipinitialspace=spaced
     )
-    line = 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise BadInput("{}, line {}: {}. Check that row's quotes.", path, line, error) from None
 
 
-def _rows(path: Path, header: list[str], records: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise BadInput("{} has two columns named {}. Rename one.", path, twice[0])
-    named = max(position for position, name in enumerate(header, 1) if name)
-    for line, cells in records:
-        where = tr("{}, line {}", path, line)
-        if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
-            raise BadInput(
-                ngettext(
-                    "{} has {} cell, and the header has {}. Add what is missing, or quote a cell "
-                    "that holds the separator.",
-                    "{} has {} cells, and the header has {}. Add what is missing, or quote a cell "
-                    "that holds the separator.",
-                    len(cells),
-                    where,
-                    len(cells),
-                    len(header),
-                )
-            )
-        if [cell.strip().lower() for cell in cells] != header:
-            yield Row(where, dict(zip(header, cells, strict=False)))
+def _sheets(path: Path, content: bytes) -> list[Sheet]:
+    if not content.startswith(XLS_MAGIC):
+        try:
+            entries = zipfile.ZipFile(io.BytesIO(content)).infolist()
+        except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+            raise unreadable(path, error) from None
+        check_unpacked_size(path, sum(entry.file_size for entry in entries))
+    return sheets_of(path, content)
 
 
 def workbook_rows(path: Path, keep_dates: bool = False) -> Iterator[tuple[int, list[str]]]:
     """The rows of the first sheet that has any, each cell as it is shown."""
-    require(str(path), "openpyxl")
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            check_unpacked_size(path, sum(entry.file_size for entry in archive.infolist()))
-        with warnings.catch_warnings(), path.open("rb") as file:
-            warnings.simplefilter("ignore")
-            sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-            filled = (list(_sheet_rows(path, sheet, keep_dates)) for sheet in sheets)
-            rows = next(filter(None, filled), [])
-    except BadInput:
-        raise
-    except Exception as error:  # zipfile's, the XML parser's, or openpyxl's own
-        raise BadInput(
-            "{} cannot be read as a workbook: {}. Save it again as .xlsx.", path, error
-        ) from None
-    width = max((len(cells) for _, cells in rows), default=0)
-    return ((number, cells + [""] * (width - len(cells))) for number, cells in rows)
+    for sheet in _sheets(path, _content_of(path))[:1]:
+        yield from ((line.number, line.cells) for line in sheet.lines(str(path), keep_dates))
 
 
 def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """An array of objects, or one object a line. Numbers stay as they were typed."""
-
-    def parsed(document: str, first_line: int) -> Any:
-        try:
-            return json.loads(document, parse_float=str, parse_int=str, parse_constant=str)
-        except json.JSONDecodeError as error:
-            raise BadInput(
-                "{}, line {} is not JSON: {}.", path, first_line + error.lineno - 1, error.msg
-            ) from None
-        except RecursionError:
-            raise BadInput("{}, line {} is nested too deeply.", path, first_line) from None
-
-    if text.lstrip().startswith("["):
-        return ((tr("{}, record {}", path, n), one) for n, one in enumerate(parsed(text, 1), 1))
-    lines = enumerate(text.split("\n"), 1)
-    return ((tr("{}, line {}", path, n), parsed(line, n)) for n, line in lines if line.strip())
+    for where, record in json_entries(path, text, lambda _: False, Audit()):
+        if isinstance(record, BadInput):
+            raise record
+        yield where, record
 
 
 def parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
+    return _parquet_records(path, _content_of(path))
+
+
+def _parquet_records(path: Path, content: bytes) -> Iterator[tuple[str, Any]]:
     require(str(path), "pyarrow")
     import pyarrow
     import pyarrow.parquet
 
     try:
-        with path.open("rb") as opened:
-            file = pyarrow.parquet.ParquetFile(opened)
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_unpacked_size(path, sum(group.total_byte_size for group in groups))
-            records = file.read().to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_unpacked_size(path, sum(group.total_byte_size for group in groups))
+        records = file.read().to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise BadInput("{} cannot be read as Parquet: {}", path, error) from None
-    return ((tr("{}, record {}", path, n), one) for n, one in enumerate(records, 1))
+    for number, record in enumerate(records, 1):
+        for name, value in record.items():
+            if isinstance(value, bytes):  # Hive and Impala store text so
+                with suppress(UnicodeDecodeError):
+                    record[name] = value.decode()
+        yield tr("{}, record {}", path, number), record
 
 
 def check_unpacked_size(path: Path, size: int) -> None:
     if size > MAX_UNPACKED_MIB * 2**20:
         raise BadInput("{} unpacks to more than {} MiB. Split it.", path, MAX_UNPACKED_MIB)
-
-
-def _sheet_rows(path: Path, sheet: Any, keep_dates: bool) -> Iterator[tuple[int, list[str]]]:
-    sheet.reset_dimensions()  # some programs write wrong ones
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        if any(cell.value is not None and str(cell.value).strip() for cell in row):
-            where = tr("{}, line {}", path, number)
-            yield number, [_held(cell) if keep_dates else _shown(cell, where) for cell in row]
-
-
-def _held(cell: Any) -> str:
-    if isinstance(cell.value, datetime.timedelta):
-        return f"{cell.value.total_seconds()} s"
-    return "" if cell.value is None else str(cell.value)
-
-
-def _shown(cell: Any, where: str) -> str:
-    value = cell.value
-    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
-        raise BadInput(
-            "{}: the spreadsheet has made a date or a time of cell {}, so what was typed is lost. "
-            "Format the cell as text, and type it again.",
-            where,
-            cell.coordinate,
-        )
-    if isinstance(value, bool):
-        return str(value).upper()
-    if not isinstance(value, int | float):
-        return "" if value is None else str(value)
-    if not (form := _PLAIN_FORMAT.fullmatch(cell.number_format.rstrip("_ )"))):
-        return str(value) if isinstance(value, int) else f"{value:.15g}"
-    grouped, whole, decimals, percent = form.groups(default="")
-    width = len(whole) + len(decimals) + bool(decimals)
-    return (
-        f"{value * (100 if percent else 1):0{width}{',' * bool(grouped)}.{len(decimals)}f}{percent}"
-    )
