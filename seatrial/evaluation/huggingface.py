@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from seatrial.core.messages import ngettext, tr
 from seatrial.evaluation.language_model import LanguageModel, Pack, Row
 from seatrial.evaluation.prompts import encode, written_out
+from seatrial.evaluation.replies import has_block
 from seatrial.model.attending import Keys
 from seatrial.model.config import read_config
 
@@ -49,11 +50,13 @@ def with_its_tokenizer(
         raise ValueError(tr("it has no tokenizer files"))
     first, generation = tokenizer.encode("答案A")[0], folder / "generation_config.json"
     ends = read_config(generation if generation.exists() else folder).get("eos_token_id")
+    added = tokenizer.added_tokens_decoder.items()
+    unseen = {n for n, token in added if token.special and not has_block(token.content)}
     return LanguageModel(
         context=context,
         device=device,
         encode=partial(encode, tokenizer),
-        decode=partial(tokenizer.decode, skip_special_tokens=True),
+        decode=lambda tokens: tokenizer.decode([one for one in tokens if one not in unseen]),
         opening=[first] if first == tokenizer.bos_token_id != plain[0] else [],
         ends=frozenset([tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]),
         read=read,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seatrial.core.errors import BadInput
 from seatrial.evaluation.language_model import LanguageModel, Pack, Row, Tokens
+from seatrial.evaluation.replies import has_block
 from seatrial.model.attending import Keys
 
 _MOST_AT_ONCE = 16
@@ -94,7 +95,12 @@ def _fits(pack: Pack, text: Tokens, first_read: int, batch_tokens: int) -> bool:
     return len(pack) + len(text) - pack.shared_with(text, first_read) <= batch_tokens
 
 
-@torch.inference_mode()
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    cut_off: bool
+
+
 def generate(
     lm: LanguageModel,
     prompts: Sequence[Tokens],
@@ -103,20 +109,37 @@ def generate(
     batch_tokens: int,
     on_pass: Callable[[], None] = lambda: None,
 ) -> list[str]:
+    return [one.text for one in replies_to(lm, prompts, limit, is_done, batch_tokens, on_pass)]
+
+
+@torch.inference_mode()
+def replies_to(
+    lm: LanguageModel,
+    prompts: Sequence[Tokens],
+    limit: int,
+    is_done: Callable[[str], bool],
+    batch_tokens: int,
+    on_pass: Callable[[], None] = lambda: None,
+    thinking_limit: int = 0,
+) -> list[Reply]:
+    """Greedy. A reply with a think block may go on past `limit`, up to `thinking_limit`."""
+
     def likeliest(logits: Tensor) -> list[int]:
         on_pass()
         return logits.argmax(-1).tolist()
 
     def is_over(asked: int, new: list[int]) -> bool:
-        room = min(limit, lm.context - asked + 1)
-        return new[-1] in lm.ends or len(new) >= room or is_done(lm.decode(new))
+        if new[-1] in lm.ends or len(new) > lm.context - asked or is_done(text := lm.decode(new)):
+            return True
+        return len(new) >= limit and (len(new) >= thinking_limit or not has_block(text))
 
-    texts: dict[Tokens, str] = {}
+    replies: dict[Tokens, Reply] = {}
     for pack, paths in _packs(sorted(set(prompts)), batch_tokens * _BATCHES_A_ROW):
         new = _continue(lm.read, pack, [*paths.values()], likeliest, is_over, lm.device)
         for prompt, tokens in zip(paths, new, strict=True):
-            texts[prompt] = lm.decode([one for one in tokens if one not in lm.ends])
-    return [texts[prompt] for prompt in prompts]
+            text = lm.decode([one for one in tokens if one not in lm.ends])
+            replies[prompt] = Reply(text, not (tokens[-1] in lm.ends or is_done(text)))
+    return [replies[prompt] for prompt in prompts]
 
 
 def sample(

@@ -3,13 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Literal
 
 from seatrial.core.shape import Shape
 from seatrial.core.spec import Count, CountOrZero, Dtype, Record, Spec
 
-Letter = Literal["A", "B", "C", "D"]
+Letter = str
+"""An option's letter. Several right answers are their sorted letters, such as `ABD`."""
 LETTERS: tuple[Letter, ...] = ("A", "B", "C", "D")
+"""Of the usual four options. A question has its own `letters`."""
+ALL_LETTERS = tuple(ascii_uppercase)
+UNREAD = "?"
+"""The prediction of a reply that states no answer. It is never right."""
 
 # Each part computes its examples again, and an interruption loses the part in hand.
 _SCORED_A_PART, _GENERATED_A_PART = 128, 32
@@ -18,13 +24,35 @@ _SCORED_A_PART, _GENERATED_A_PART = 128, 32
 class Question(Record):
     id: str
     text: str
-    options: tuple[str, str, str, str]
+    options: tuple[str, ...]
     answer: Letter | None
     explanation: str | None = None
+    passage: str = ""
+    several: bool = False
+    """More than one option may be right, and only the exact set counts."""
+
+    @property
+    def letters(self) -> tuple[Letter, ...]:
+        return ALL_LETTERS[: len(self.options)]
+
+    @property
+    def with_passage(self) -> str:
+        return f"{self.passage}\n{self.text}" if self.passage else self.text
+
+    @property
+    def right_options(self) -> list[str]:
+        return [self.options[ALL_LETTERS.index(letter)] for letter in self.answer or ""]
+
+    def shifted(self, answer: Letter, by: int) -> Letter:
+        """Each letter moves on by so many places, and the last is followed by the first."""
+        if answer == UNREAD:
+            return answer
+        letters = self.letters
+        return "".join(sorted(letters[(letters.index(x) + by) % len(letters)] for x in answer))
 
     def rotated(self, by: int) -> "Question":
         """Option `by` comes first."""
-        answer = self.answer and LETTERS[LETTERS.index(self.answer) - by]
+        answer = self.answer and self.shifted(self.answer, -by)
         return self.model_copy(
             update={"options": self.options[by:] + self.options[:by], "answer": answer}
         )
@@ -46,6 +74,9 @@ class Prompting(Record):
     chat: bool = False
     reasoning_tokens: int = 0
     """Above 0, the model reasons for up to this long before it answers."""
+    thinking_tokens: int = 0
+    """The limit instead, if it is higher, for a reply that has a think block."""
+    guess_unstated: bool = False
     rotations: bool = False
     cloze: bool = True
 
@@ -70,13 +101,17 @@ class Prediction(Record):
     """Of the right option's text, with any of the prompt that is in its first token."""
     reasoning: str | None = None
     stated: bool | None = None
-    """Whether the reasoning named its answer. If not, the likeliest letter after it stands."""
+    """Whether the reply named its answer, where it had to write one."""
+    cut_off: bool = False
+    """The reply reached the limit of new tokens."""
+    closed_thinking: bool = False
+    """The chat template opened a think block, which was closed before the answer."""
     rotations: list[Letter] | None = None
     """The option that was chosen under each rotation, by its original letter."""
 
 
 def best_letter(scores: Sequence[float]) -> Letter:
-    return max(zip(LETTERS, scores, strict=True), key=lambda pair: pair[1])[0]
+    return max(zip(ALL_LETTERS, scores, strict=False), key=lambda pair: pair[1])[0]
 
 
 class Item(Record):
@@ -106,6 +141,7 @@ class TaskPrediction(Record):
     perplexities: dict[str, float] | None = None
     is_right: bool | None = None
     f1: float | None = None
+    cut_off: bool = False
 
 
 class CheckpointOrigin(Spec):

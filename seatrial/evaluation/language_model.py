@@ -21,7 +21,6 @@ from seatrial.core.shape import Shape
 from seatrial.distributed.pieces import Piece
 from seatrial.distributed.rank import Rank
 from seatrial.evaluation.job import CheckpointOrigin, ScoreJob
-from seatrial.evaluation.prompts import Message
 from seatrial.model.attending import Keys, Visibility
 from seatrial.model.config import read_config, shape_in
 from seatrial.model.decoder import Decoder
@@ -114,8 +113,8 @@ class LanguageModel:
     ends: frozenset[int]
     read: Callable[[Row], tuple[Tensor, Keys]]
     """The logits of the row's reads, and the past with the row added."""
-    chat: Callable[[list[Message]], str] | None = None
-    """Writes a conversation out, up to the start of the reply."""
+    chat: Callable[..., str] | None = None
+    """Writes a conversation out, up to the start of the reply. Keywords go to the template."""
     sharded: Decoder | None = None
     """The decoder, if each rank holds a share of it."""
 

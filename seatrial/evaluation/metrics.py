@@ -3,14 +3,24 @@
 import math
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from statistics import NormalDist, fmean, stdev
 
 from seatrial.core.spec import Record
-from seatrial.evaluation.job import LETTERS, Prediction, Prompting, Subject, Task, TaskPrediction
+from seatrial.evaluation.job import (
+    ALL_LETTERS,
+    LETTERS,
+    UNREAD,
+    Prediction,
+    Prompting,
+    Question,
+    Subject,
+    Task,
+    TaskPrediction,
+)
 from seatrial.evaluation.multiple_choice import known_subjects
 
 CHANCE = 1 / len(LETTERS)
@@ -55,7 +65,7 @@ def subject_scores(
             questions=len(answers[subject.handle]),
             right=sum(p.prediction == p.answer for p in answers[subject.handle]),
             cloze_right=sum(p.cloze_prediction == p.answer for p in answers[subject.handle])
-            if predictions[0].cloze_prediction
+            if all(p.cloze_prediction for p in answers[subject.handle])
             else None,
         )
         for subject in subjects
@@ -84,9 +94,10 @@ def _wilson(share: float, trials: float) -> Score:
 def exam_metrics(
     subjects: Sequence[Subject], predictions: Sequence[Prediction], prompting: Prompting
 ) -> dict[str, float]:
-    metrics = {"eval/subjects": len(subjects), **_letters(predictions)}
-    if prompting.reasoning_tokens:
-        metrics["eval/unstated_answers"] = sum(not one.stated for one in predictions)
+    asked = {(one.handle, q.id): q for one in subjects for q in one.questions}
+    metrics = {"eval/subjects": len(subjects), **_letters(predictions, asked)}
+    if any(one.stated is not None for one in predictions):
+        metrics["eval/unstated_answers"] = sum(one.stated is False for one in predictions)
     if predictions[0].answer is None:
         return metrics
     answers: Answers = {subject.handle: [] for subject in subjects}
@@ -98,16 +109,18 @@ def exam_metrics(
         else over_subjects
     )
     ways = {"accuracy": {h: [p.prediction == p.answer for p in own] for h, own in answers.items()}}
-    if prompting.cloze:
+    # No cloze can choose several options, so such questions have none.
+    clozes = {h: [p for p in own if p.cloze_prediction] for h, own in answers.items()}
+    if prompting.cloze and any(clozes.values()):
         ways["cloze_accuracy"] = {
-            h: [p.cloze_prediction == p.answer for p in own] for h, own in answers.items()
+            h: [p.cloze_prediction == p.answer for p in own] for h, own in clozes.items() if own
         }
     if prompting.rotations:
         ways["circular_accuracy"] = {
             h: [set(p.rotations or ()) == {p.answer} for p in own] for h, own in answers.items()
         }
         rotated = {
-            h: [(p.rotations or []).count(p.answer) / len(LETTERS) for p in own if p.answer]
+            h: [fmean(x == p.answer for x in p.rotations or [UNREAD]) for p in own]
             for h, own in answers.items()
         }
         metrics |= named(
@@ -120,10 +133,38 @@ def exam_metrics(
         metrics |= named(f"eval/{way}_micro", over_questions(everything))
         metrics |= named(f"eval/{way}_macro", over_subjects(everything))
         for group, handles in groups_of(subjects, prompting.exam).items():
-            metrics |= named(f"eval/{group}/{way}", usual([tallies[handle] for handle in handles]))
+            if own := [tallies[handle] for handle in handles if handle in tallies]:
+                metrics |= named(f"eval/{group}/{way}", usual(own))
     if prompting.cloze:
         metrics |= _bits_per_byte(predictions)
-    return metrics | {"eval/chance": CHANCE}
+    return metrics | _chances([subject.questions for subject in subjects], usual, prompting.cloze)
+
+
+def _chances(
+    subjects: Sequence[Sequence[Question]],
+    usual: Callable[[Sequence[tuple[float, int]]], Score],
+    has_cloze: bool,
+) -> dict[str, float]:
+    """Of `accuracy`, and of the other means where theirs is another."""
+    singles = [[one for one in own if has_cloze and not one.several] for own in subjects]
+    found = {}
+    for name, groups in (("chance", subjects), ("cloze_chance", singles)):
+        if tallies := [(_guessed_right(own), len(own)) for own in groups if own]:
+            found[f"eval/{name}"] = usual(tallies).value
+            found[f"eval/{name}_micro"] = over_questions(tallies).value
+    chance = found["eval/chance"]
+    others = {name: value for name, value in found.items() if not math.isclose(value, chance)}
+    return found if others else {"eval/chance": chance}
+
+
+def _guessed_right(questions: Sequence[Question]) -> float:
+    """Where several may be right, the guesser ticks as many options as serves it best."""
+    by_size = defaultdict[int, float](float)
+    for one in (one for one in questions if one.several):
+        size = len(one.answer or "A")
+        by_size[size] += 1 / math.comb(len(one.options), size)
+    singles = math.fsum(1 / len(one.options) for one in questions if not one.several)
+    return singles + max(by_size.values(), default=0)
 
 
 def groups_of(subjects: Sequence[Subject], exam: str) -> dict[str, list[str]]:
@@ -138,17 +179,24 @@ def groups_of(subjects: Sequence[Subject], exam: str) -> dict[str, list[str]]:
     return groups | ({"hard": hard} if is_whole else {})
 
 
-def _letters(predictions: Sequence[Prediction]) -> dict[str, float]:
+def _letters(
+    predictions: Sequence[Prediction], asked: dict[tuple[str, str], Question]
+) -> dict[str, float]:
     """The bias is the share of predictions that would have to move to match the key's letters."""
-    count = len(predictions)
-    chosen = Counter(p.prediction for p in predictions)
-    keyed = Counter(p.answer for p in predictions)
-    expected = {x: CHANCE if None in keyed else keyed[x] / count for x in LETTERS}
-    return {
-        "eval/letter_mass": fmean(sum(map(math.exp, p.logprobs.values())) for p in predictions),
-        "eval/position_bias": sum(abs(chosen[x] / count - expected[x]) for x in LETTERS) / 2,
-        **{f"eval/chosen/{letter}": chosen[letter] / count for letter in LETTERS},
+    chosen, keyed = defaultdict[str, float](float), defaultdict[str, float](float)
+    for one in predictions:
+        key = one.answer or asked[one.subject, one.id].letters
+        for shares, letters in ((chosen, one.prediction), (keyed, key)):
+            for letter in letters if one.prediction != UNREAD else ():
+                shares[letter] += 1 / len(letters)
+    count = max(1, sum(one.prediction != UNREAD for one in predictions))
+    every = ALL_LETTERS[: max(len(LETTERS), *(len(one.options) for one in asked.values()))]
+    found = {
+        "eval/position_bias": sum(abs(chosen[x] - keyed[x]) for x in every) / count / 2,
+        **{f"eval/chosen/{letter}": chosen[letter] / count for letter in every},
     }
+    masses = [sum(map(math.exp, one.logprobs.values())) for one in predictions if one.logprobs]
+    return ({"eval/letter_mass": fmean(masses)} if masses else {}) | found
 
 
 def _bits_per_byte(predictions: Sequence[Prediction]) -> dict[str, float]:

@@ -7,13 +7,16 @@ from typing import Any
 
 from seatrial.core.errors import BadInput
 from seatrial.evaluation.job import LETTERS, Letter, Prompting, Question, Subject
+from seatrial.evaluation.replies import stated_answer
 
 Message = dict[str, str]
 
 _BLANK_AT_END = re.compile(r"(?<!_)_{2,}[。．.\s]*\Z")
-_STATED = re.compile(
-    r"(?:答案(?:应该?)?[是为选:：]|故选|[Aa]nswer is)[\s:：]*(?:选项)?[\s(（*]*([ABCD])(?![A-Za-z])"
-)
+# What a header says of one right answer, and of one or more.
+_FOR_SEVERAL = {
+    "单项选择题": "不定项选择题（有一个或多个正确选项）",
+    "(with answers)": "(with answers), each with one or more correct options,",
+}
 
 # A noncharacter, which fences the names of special tokens that stand in a message's own text.
 _FENCE = "\ufdd0"
@@ -76,7 +79,10 @@ def conversation(
 ) -> list[Message]:
     wording = wording_of(prompting)
     name = subject.name if prompting.subject_names == "chinese" else subject.handle
-    turns = [("system", wording.header.replace("{}", name))]
+    header = wording.header
+    for one, several in _FOR_SEVERAL.items() if question.several else ():
+        header = header.replace(one, several)
+    turns = [("system", header.replace("{}", name))]
     for shot in subject.examples[:shots]:
         reply = str(shot.answer)
         if prompting.reasoning_tokens:
@@ -92,9 +98,9 @@ def reply_opening(prompting: Prompting) -> str:
     return f"{wording_of(prompting).think}1." if prompting.reasoning_tokens else ""
 
 
-def stated_letter(reasoning: str) -> Letter | None:
+def stated_letter(reasoning: str, letters: Sequence[Letter] = LETTERS) -> Letter | None:
     """The last letter that the reasoning gives as its answer."""
-    return next(iter(_STATED.findall(reasoning)[-1:]), None)
+    return stated_answer(reasoning, letters)
 
 
 def cloze_of(question: Question, prompting: Prompting) -> tuple[str, list[str]]:
@@ -104,13 +110,15 @@ def cloze_of(question: Question, prompting: Prompting) -> tuple[str, list[str]]:
     blank = _BLANK_AT_END.search(question.text)
     # With an earlier blank too, the option would not follow on from the sentence.
     if blank and blank.start() > 0 and "__" not in (stem := question.text[: blank.start()]):
+        stem = question.with_passage.removesuffix(question.text) + stem
         return stem.rstrip() if is_english else stem, options
-    return f"{question.text}\n{(_MMLU if is_english else _CEVAL).cue}", options
+    return f"{question.with_passage}\n{(_MMLU if is_english else _CEVAL).cue}", options
 
 
 def _asked(question: Question, wording: Wording) -> str:
-    options = "".join(f"\n{x}. {text}" for x, text in zip(LETTERS, question.options, strict=True))
-    text = question.text.strip() if wording.strips else question.text
+    labelled = zip(question.letters, question.options, strict=True)
+    options = "".join(f"\n{letter}. {text}" for letter, text in labelled)
+    text = question.with_passage.strip() if wording.strips else question.with_passage
     return f"{wording.before}{text}{options}\n{wording.cue}"
 
 
@@ -131,7 +139,7 @@ def unfenced(text: str) -> str:
     return text.replace(_FENCE, "")
 
 
-def written_out(tokenizer: Any, fix: str, turns: Sequence[Message]) -> str:
+def written_out(tokenizer: Any, fix: str, turns: Sequence[Message], **variables: Any) -> str:
     """Applies the chat template, and opens a reply unless the turns end with one."""
     specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     names = re.compile("|".join(map(re.escape, specials)) or "(?!)")
@@ -145,7 +153,7 @@ def written_out(tokenizer: Any, fix: str, turns: Sequence[Message]) -> str:
     for tried in tries:
         try:
             return tokenizer.apply_chat_template(
-                tried, tokenize=False, add_generation_prompt=is_open
+                tried, tokenize=False, add_generation_prompt=is_open, **variables
             )
         except Exception as error:  # whatever the template raises
             problem = error

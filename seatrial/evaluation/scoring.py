@@ -20,11 +20,11 @@ from seatrial.evaluation.inference import (
     Continuation,
     GivesNaN,
     continuations,
-    generate,
     log_probabilities,
+    replies_to,
 )
 from seatrial.evaluation.job import (
-    LETTERS,
+    UNREAD,
     Item,
     Letter,
     Part,
@@ -38,14 +38,19 @@ from seatrial.evaluation.job import (
 )
 from seatrial.evaluation.language_model import LanguageModel, load_language_model
 from seatrial.evaluation.prompts import unfenced
+from seatrial.evaluation.replies import after_thinking, has_block, open_block, stated_answer
 from seatrial.model.serving import in_step
 
 _Part = TypeVar("_Part")
 
 # What follows the reasoning: the words that conclude, and the letter.
 _CONCLUSION_TOKENS = 24
+# For the letters of several answers: some words before them, and each with what joins it.
+_OPENING_TOKENS, _TOKENS_A_LETTER = 16, 4
 # A model that has nothing more to say goes on as the examples do.
-_INVENTED_QUESTION = re.compile(r"\n\n.+(?:\n[A-D]\. .*){4}\n(?:答案|Answer)")
+_INVENTED_QUESTION = re.compile(
+    r"\n\n(?:.+\n){1,8}?A\. (.*)(?:\n[B-Z]\. .*){1,25}\n(?:答案|Answer)"
+)
 
 
 def score(job: ScoreJob, rank: Rank) -> None:
@@ -93,7 +98,8 @@ def _answerer(job: ScoreJob, lm: LanguageModel, rank: Rank) -> Callable[[Part], 
     def answer(part: Part) -> Sequence[Record]:
         chosen = slice(part.places.start, part.places.stop)
         if task := job.task:
-            return answer_items(task, task.items[chosen], lm, job.batch_tokens, on_pass)
+            thinking = job.prompting.thinking_tokens
+            return answer_items(task, task.items[chosen], lm, job.batch_tokens, on_pass, thinking)
         subject = job.subjects[part.subject]
         return scorer.answers(subject, subject.questions[chosen])
 
@@ -102,11 +108,15 @@ def _answerer(job: ScoreJob, lm: LanguageModel, rank: Rank) -> Callable[[Part], 
 
 @dataclass(frozen=True)
 class _Asked:
+    question: Question
     prompt: str
     shots: int
     letters: list[Continuation]
+    """Until a reply is written, only the prompt for it."""
     truncated: bool
     reasoning: str | None = None
+    stated: Letter | None = None
+    cut_off: bool = False
 
 
 class QuestionScorer:
@@ -115,25 +125,49 @@ class QuestionScorer:
         self._prompting = prompting = job.prompting
         if prompting.chat and not lm.chat:
             raise BadInput("eval.model={} has no chat template. Set eval.chat=false.", job.model)
-        self._letters = [prompts.delimiter_of(prompting) + letter for letter in LETTERS]
         self._reasoning_tokens = min(prompting.reasoning_tokens, lm.context // 2)
+        self._thinks, self._open_block = False, None
+        if prompting.chat and lm.chat:
+            # Qwen3's template shows its think block only when it is told to leave it empty.
+            turns = [{"role": "user", "content": "?"}]
+            usual, brief = lm.chat(turns), lm.chat(turns, enable_thinking=False)
+            self._thinks = has_block(brief.rpartition("?")[2])
+            opened = usual if self._reasoning_tokens else brief
+            self._open_block = open_block(opened.rpartition("?")[2])
 
     def answers(self, subject: Subject, questions: Sequence[Question]) -> list[Prediction]:
-        prompting, turns = self._prompting, len(LETTERS) if self._prompting.rotations else 1
-        asked = [self._ask(subject, one.rotated(by)) for one in questions for by in range(turns)]
-        asked = self._after_reasoning(asked) if self._reasoning_tokens else asked
-        clozes = [self._cloze(one) if prompting.cloze else [] for one in questions]
+        turns = [len(one.options) if self._prompting.rotations else 1 for one in questions]
+        asked = [
+            self._ask(subject, one.rotated(by))
+            for one, count in zip(questions, turns, strict=True)
+            for by in range(count)
+        ]
+        written = iter(self._written([one for one in asked if self._new_tokens(one.question)]))
+        asked = [next(written) if self._new_tokens(one.question) else one for one in asked]
+        clozes = [self._cloze(one) for one in questions]
         wanted = [one for group in (*(a.letters for a in asked), *clozes) for one in group]
         logprob = log_probabilities(self._lm, wanted, self._job.batch_tokens, self._on_pass)
         return [
-            self._prediction(subject, question, asked[n * turns :][:turns], clozes[n], logprob)
-            for n, question in enumerate(questions)
+            self._prediction(subject, question, asked[end - count : end], cloze, logprob)
+            for question, cloze, count, end in zip(
+                questions, clozes, turns, accumulate(turns), strict=True
+            )
         ]
+
+    def _new_tokens(self, question: Question) -> int:
+        """The limit of its reply. With none, the likeliest letter is the answer."""
+        for_letters = _OPENING_TOKENS + _TOKENS_A_LETTER * len(question.options)
+        return self._reasoning_tokens or question.several * min(for_letters, self._lm.context // 2)
+
+    def _letters(self, question: Question) -> list[str]:
+        return [prompts.delimiter_of(self._prompting) + letter for letter in question.letters]
 
     def _cloze(self, question: Question) -> list[Continuation]:
         """The options, and then the right one alone, so that no other moves where it begins."""
+        if question.several or not self._prompting.cloze:
+            return []
         stem, options = prompts.cloze_of(question, self._prompting)
-        right = [options[LETTERS.index(question.answer)]] if question.answer else []
+        right = [options[question.letters.index(question.answer)]] if question.answer else []
         found = continuations(self._lm, stem, options)
         return found + (continuations(self._lm, stem, right) if right else [])
 
@@ -146,43 +180,76 @@ class QuestionScorer:
 
     def _ask(self, subject: Subject, question: Question) -> _Asked:
         """The prompt, with as many few-shot examples as the context holds."""
-        spare = self._reasoning_tokens and self._reasoning_tokens + _CONCLUSION_TOKENS
+        spare = self._new_tokens(question) + _CONCLUSION_TOKENS * bool(self._reasoning_tokens)
         lm = replace(self._lm, context=max(1, self._lm.context - spare))
         is_chat = self._prompting.chat
-        for shots in range(self._prompting.shots, -1, -1):
+        for shots in range(min(self._prompting.shots, len(subject.examples)), -1, -1):
             prompt = self._prompt(subject, question, shots)
             if shots and len(lm.encode([prompt], is_chat)[0]) > lm.context:
-                continue  # the cheap test, before four more encodings
-            letters = continuations(lm, prompt, [""] if spare else self._letters, is_chat)
+                continue  # the cheap test, before an encoding for each letter
+            letters = continuations(lm, prompt, [""] if spare else self._letters(question), is_chat)
             if not letters[0].truncated:
                 break
-        return _Asked(prompt, shots, letters, letters[0].truncated)
+        return _Asked(question, prompt, shots, letters, letters[0].truncated)
 
     def _prompt(self, subject: Subject, question: Question, shots: int) -> str:
         prompting, chat = self._prompting, self._lm.chat
         if not (prompting.chat and chat):
             return prompts.letter_prompt(subject, question, prompting, shots)
         turns = prompts.conversation(subject, question, prompting, shots)
-        return chat(turns) + prompts.reply_opening(prompting)
+        if self._reasoning_tokens:  # a model that thinks begins in its own way
+            return chat(turns) + ("" if self._thinks else prompts.reply_opening(prompting))
+        # Inside a think block a letter would be the start of a thought, and no answer.
+        closing = f"\n{self._open_block}\n\n" if self._open_block else ""
+        return chat(turns, enable_thinking=False) + closing
 
-    def _after_reasoning(self, asked: list[_Asked]) -> list[_Asked]:
-        """The letters are then scored after the reasoning and the words that conclude it."""
-        wording = prompts.wording_of(self._prompting)
+    def _written(self, asked: list[_Asked]) -> list[_Asked]:
+        """With their replies. Letters are scored after a reasoning and the words that conclude."""
+        if not asked:
+            return []
+        prompting, wording = self._prompting, prompts.wording_of(self._prompting)
+        is_thinking = bool(self._open_block and self._reasoning_tokens)
+        own = tuple(one.question.options[0].partition("\n")[0] for one in asked)
+        # A plain prompt's examples show where an answer ends. Otherwise it may yet be corrected.
+        shown_end = re.compile(rf"{wording.conclude}.*(?=\n\n)" if prompting.shots else "(?!)")
 
-        def is_done(text: str) -> bool:
-            concluded = len(text.partition(wording.conclude)[2].strip()) > 3
-            return concluded or bool(_INVENTED_QUESTION.search(text))
+        def own_part(text: str) -> str:
+            if prompting.chat or (reply := after_thinking(text)) is None:
+                return text
+            ends = [
+                x.start() for x in _INVENTED_QUESTION.finditer(reply) if not x[1].startswith(own)
+            ]
+            ends += [end.end() for end in shown_end.finditer(reply)]
+            if not self._reasoning_tokens and "\n\n" in reply.lstrip():
+                ends.append(reply.index("\n\n", len(reply) - len(reply.lstrip())))
+            return text[: len(text) - len(reply) + min(ends, default=len(reply))]
 
-        openings = [one.letters[0].tokens for one in asked]
-        limits = (self._reasoning_tokens, is_done, self._job.batch_tokens, self._on_pass)
-        concluded = []
-        for one, reply in zip(asked, generate(self._lm, openings, *limits), strict=True):
-            text = _INVENTED_QUESTION.split(reply)[0]
-            steps = text.partition(wording.conclude)[0].rstrip()
-            whole = f"{one.prompt}{steps}\n{wording.conclude}"
-            letters = continuations(self._lm, whole, self._letters, self._prompting.chat)
-            concluded.append(replace(one, letters=letters, reasoning=text))
-        return concluded
+        limit = max(self._new_tokens(one.question) for one in asked)
+        replies = replies_to(
+            self._lm,
+            [one.letters[0].tokens for one in asked],
+            max(limit, prompting.thinking_tokens * is_thinking),
+            lambda text: own_part(text) != text,
+            self._job.batch_tokens,
+            self._on_pass,
+            prompting.thinking_tokens,
+        )
+        written = []
+        for one, reply in zip(asked, replies, strict=True):
+            question, text, whole = one.question, own_part(reply.text), one.prompt
+            if self._reasoning_tokens:
+                steps = text.rpartition(wording.conclude)[0] if wording.conclude in text else text
+                whole += f"{steps.rstrip()}\n{wording.conclude}"
+            written.append(
+                replace(
+                    one,
+                    letters=continuations(self._lm, whole, self._letters(question), prompting.chat),
+                    reasoning=text,
+                    stated=stated_answer(text, question.letters, question.options, is_thinking),
+                    cut_off=reply.cut_off,
+                )
+            )
+        return written
 
     def _prediction(
         self,
@@ -193,39 +260,40 @@ class QuestionScorer:
         logprob: dict[Continuation, float],
     ) -> Prediction:
         def choice(one: _Asked) -> Letter:
-            stated = prompts.stated_letter(one.reasoning or "")
-            return stated or best_letter([logprob[letter] for letter in one.letters])
+            if one.reasoning is None or (self._prompting.guess_unstated and not one.stated):
+                return best_letter([logprob[letter] for letter in one.letters])
+            return one.stated or UNREAD
 
-        first, chosen = asked[0], [choice(one) for one in asked]
+        first, chosen, letters = asked[0], [choice(one) for one in asked], question.letters
         # Each byte costs probability, so the shortest option would win if totals were compared.
         texts = prompts.cloze_of(question, self._prompting)[1]
-        texts += [texts[LETTERS.index(question.answer or "A")]]
+        texts += [texts[letters.index((question.answer or "A")[0])]]
         sizes = [self._bytes(*pair) if pair[1] else 0 for pair in zip(cloze, texts, strict=False)]
         per_byte = [
             logprob[option] / size if size else -math.inf
-            for option, size in zip(cloze[: len(LETTERS)], sizes, strict=False)
+            for option, size in zip(cloze[: len(letters)], sizes, strict=False)
         ]
-        is_keyed = len(cloze) > len(LETTERS)
-        rotations = [LETTERS[(LETTERS.index(x) + by) % len(LETTERS)] for by, x in enumerate(chosen)]
+        is_keyed = len(cloze) > len(letters)
+        rotations = [question.shifted(answer, by) for by, answer in enumerate(chosen)]
         return Prediction(
             subject=subject.handle,
             id=question.id,
             prompt=unfenced(first.prompt),
             prediction=chosen[0],
             answer=question.answer,
-            logprobs={x: logprob[one] for x, one in zip(LETTERS, first.letters, strict=True)},
+            logprobs={x: logprob[one] for x, one in zip(letters, first.letters, strict=True)},
             delimiter=prompts.delimiter_of(self._prompting),
             shots=first.shots,
             truncated=first.truncated,
             cloze_prediction=best_letter(per_byte) if cloze else None,
-            cloze_logprobs={x: logprob[one] for x, one in zip(LETTERS, cloze, strict=False)}
+            cloze_logprobs={x: logprob[one] for x, one in zip(letters, cloze, strict=False)}
             or None,
             answer_logprob=logprob[cloze[-1]] if is_keyed else None,
             answer_bytes=sizes[-1] if is_keyed else None,
             reasoning=first.reasoning,
-            stated=None
-            if first.reasoning is None
-            else bool(prompts.stated_letter(first.reasoning)),
+            stated=None if first.reasoning is None else bool(first.stated),
+            cut_off=first.cut_off,
+            closed_thinking=bool(self._open_block and not self._reasoning_tokens),
             rotations=rotations if self._prompting.rotations else None,
         )
 
@@ -236,22 +304,23 @@ def answer_items(
     lm: LanguageModel,
     batch_tokens: int,
     on_pass: Callable[[], None],
+    thinking_tokens: int = 0,
 ) -> list[TaskPrediction]:
     limit = min(task.max_new_tokens, lm.context // 2)
     fitted = [_fitted(task, item, replace(lm, context=lm.context - limit)) for item in items]
     found: Sequence[tuple[str, dict[str, float] | None]]
+    cut_off = [False] * len(items)
     if task.kind == "generation":
         stop = re.compile("|".join(map(re.escape, task.stop)) or "(?!)")
         prompts = [texts[""].tokens for _, texts in fitted]
-        replies = generate(
-            lm,
-            prompts,
-            limit,
-            lambda text: bool(stop.search(text.lstrip())),
-            batch_tokens,
-            on_pass,
-        )
-        found = [(stop.split(reply.lstrip())[0].strip(), None) for reply in replies]
+
+        def pieces(text: str) -> list[str]:
+            return stop.split((after_thinking(text) or "").lstrip())
+
+        limits = (batch_tokens, on_pass, thinking_tokens)
+        replies = replies_to(lm, prompts, limit, lambda text: len(pieces(text)) > 1, *limits)
+        found = [(pieces(reply.text)[0].strip(), None) for reply in replies]
+        cut_off = [reply.cut_off for reply in replies]
     else:
         found = _classified([texts for _, texts in fitted], lm, batch_tokens, on_pass)
     return [
@@ -264,9 +333,10 @@ def answer_items(
             shots=shots,
             truncated=any(text.truncated for text in texts.values()),
             perplexities=perplexities,
+            cut_off=is_cut,
         )
-        for item, (shots, texts), (prediction, perplexities) in zip(
-            items, fitted, found, strict=True
+        for item, (shots, texts), (prediction, perplexities), is_cut in zip(
+            items, fitted, found, cut_off, strict=True
         )
     ]
 

@@ -10,6 +10,8 @@ from seatrial.core.spec import Count, CountOrZero, Dtype, OneOrMany, Spec, UserP
 from seatrial.evaluation.job import Prompting
 from seatrial.files.locations import path_or_name
 
+_NEW_TOKENS, _THINKING_TOKENS = 512, 4096
+
 
 class EvalSpec(Spec):
     enabled: bool = True
@@ -32,18 +34,24 @@ class EvalSpec(Spec):
     """Handles, such as `[law,logic]`. Unset: all."""
     limit: Count | None = None
     """Only this many questions of each subject are asked."""
+    answers_from: Annotated[CountOrZero, Field(le=1)] | None = None
+    """The first option's number, 0 or 1, where answers are numbers. Unset: as the answers show."""
+    strict: bool = False
+    """Refuse an exam with a row that cannot be read. Otherwise it is left out and counted."""
     subject_names: Literal["chinese", "handle"] = "chinese"
     """What the prompt's header calls the subject."""
     protocol: Literal["official", "lm_eval"] = "official"
     """The prompts and the averaging: the exam's own, or those of lm-eval."""
     cot: bool = False
     """Chain of thought: the model reasons before it answers."""
-    max_new_tokens: Count = 512
-    """The most that it may reason for."""
+    max_new_tokens: Count = _NEW_TOKENS
+    """The most that it may reason for. At the default, a reply with a think block may take 4096."""
+    guess_unstated: bool = False
+    """If a reasoning states no answer, take the likeliest letter. Otherwise it is wrong."""
     chat: bool = False
     """Put the prompt through the model's chat template, with each example as a turn."""
     rotations: bool = False
-    """Ask each question in all four rotations of its options."""
+    """Ask each question in all rotations of its options."""
     cloze: bool | None = None
     """Score the options' own texts too. Unset: yes, but not under `lm_eval`."""
     graph: UserPath | None = None
@@ -92,6 +100,8 @@ class EvalSpec(Spec):
             protocol=self.protocol,
             chat=self.chat,
             reasoning_tokens=self.max_new_tokens * self.cot,
+            thinking_tokens=_THINKING_TOKENS * (self.max_new_tokens == _NEW_TOKENS),
+            guess_unstated=self.guess_unstated,
             rotations=self.rotations,
             cloze=self.protocol != "lm_eval" if self.cloze is None else self.cloze,
         )
@@ -105,4 +115,5 @@ class EvalSpec(Spec):
             f"{self.subject_names} names",
         ]
         parts += [f"chain of thought of up to {self.max_new_tokens} tokens"] * self.cot
+        parts += ["stated answers only"] * (self.cot and not self.guess_unstated)
         return ", ".join(parts + ["chat template"] * self.chat)

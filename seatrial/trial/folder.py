@@ -44,6 +44,7 @@ _FREE_KEYS = (
     "eval.batch_tokens",
     "eval.ranks",
     "eval.shard",
+    "eval.strict",
     "data.workers",
     "data.scheduler",
     "data.strict",

@@ -85,9 +85,10 @@ def test_each_rotations_choice_is_given_by_its_original_letter(tmp_path):
             assert QUESTIONS[0].options["ABCD".index(answer.rotations[by])] == chosen
 
 
-def test_reasoning_is_greedy_and_the_letter_after_it_stands_if_it_names_none(tmp_path):
+def test_reasoning_is_greedy_and_if_it_names_no_answer_a_letter_stands_only_on_request(tmp_path):
     plain = Plain(folder := save_model(tmp_path / "model", "qwen3"))
-    for answer in sit(folder, reasoning_tokens=12, shots=1):
+    assert {one.prediction for one in sit(folder, reasoning_tokens=12, shots=1)} == {"?"}
+    for answer in sit(folder, reasoning_tokens=12, shots=1, guess_unstated=True):
         assert answer.reasoning == plain.continued(answer.prompt, 12)
         letters = plain.letters(f"{answer.prompt}{answer.reasoning.rstrip()}\n所以答案是")
         assert answer.logprobs == pytest.approx(letters, abs=1e-4)

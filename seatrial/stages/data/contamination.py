@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from seatrial.evaluation.job import LETTERS, Question, Subject, Task
+from seatrial.evaluation.job import Question, Subject, Task
 
 Probe = tuple[str, str]
 """A question's name, and a text that gives it away."""
@@ -33,8 +33,9 @@ def _giveaways(question: Question) -> Iterator[str]:
     if len(_bare(question.text).encode()) >= _LEAST_BARE_QUESTION_BYTES:
         yield question.text
     yield question.text + "".join(question.options)
-    if question.answer:
-        right = question.options[LETTERS.index(question.answer)]
+    if question.passage:
+        yield question.with_passage
+    if right := "".join(question.right_options):
         before, *after = _BLANK.split(question.text, 1)
         yield "".join([before, right, *after])
 
