@@ -16,6 +16,7 @@ from seatrial.model.config import shape_in
 from seatrial.stages.demo import demo_folder
 from seatrial.stages.emulation import labelled
 from seatrial.stages.evaluate import find_model, weights_hash
+from seatrial.stages.posttrain.abilities import Candidate, report_abilities
 from seatrial.stages.posttrain.conversations import (
     Conversation,
     pairs_of,
@@ -23,6 +24,7 @@ from seatrial.stages.posttrain.conversations import (
     read_preferences,
 )
 from seatrial.stages.posttrain.knowledge import instructions_of, tree_file
+from seatrial.stages.posttrain.labelling import check_labelling, label_samples, labelling_files
 from seatrial.stages.posttrain.phases import align, supervise, tokenised
 from seatrial.stages.posttrain.runner import JobRunner, PosttrainSetup, check_setup
 from seatrial.stages.posttrain.spec import PosttrainSpec
@@ -72,6 +74,9 @@ def check_posttraining(spec: PosttrainSpec, setup: PosttrainSetup) -> None:
         read_instructions(spec.sft)
     if spec.preferences:
         read_preferences(spec.preferences)
+    if spec.abilities.held_out:
+        read_instructions(spec.abilities.held_out)
+    check_labelling(spec)
     if spec.template:
         read_template(spec.template)
     if (synthesis := spec.synthesis).tree:
@@ -90,7 +95,8 @@ def posttraining_hash(spec: PosttrainSpec) -> str:
 
 def inputs_hashes(spec: PosttrainSpec) -> list[str]:
     tree = tree_file(spec.synthesis.tree) if spec.synthesis.tree else None
-    hashes = [sha256_of(file) for file in (spec.sft, spec.preferences, spec.template, tree) if file]
+    files = (spec.sft, spec.preferences, spec.template, tree, *labelling_files(spec))
+    hashes = [sha256_of(file) for file in files if file]
     return [*hashes, weights_hash(starting_model(spec))] if spec.model else hashes
 
 
@@ -125,8 +131,9 @@ def posttrain(
         nonlocal findings
         keep(findings := findings | labelled(found, setup.cluster))
 
+    wanted = read_instructions(own_file) if (own_file := spec.abilities.held_out) else []
     is_held_out = _split(
-        spec.val_share, data_seed, conversations, [g[0].conversation for g in groups]
+        spec.val_share, data_seed, conversations, [g[0].conversation for g in groups], also=wanted
     )
     pairs = None
     if groups and (spec.reward.enabled or spec.dpo.enabled):
@@ -143,9 +150,14 @@ def posttrain(
             split = [(one, own(one) or is_held_out(one)) for one in synthetic] * spec.tune.enabled
         else:
             sink(Notice("Too few synthetic samples were kept for SFT. Choose a better generator."))
+    candidates: list[Candidate] = []
+    if spec.uses_labeller:
+        split, candidates = label_samples(split, wanted, is_held_out, model, runner, data_seed, add)
     if split and (spec.tune.enabled or spec.filter.enabled):
         model, found = supervise(split, model, chat, runner)
         add(found)
+    if candidates:
+        add(report_abilities(candidates, start, model, runner))
     if pairs:
         model, found = align(pairs, model, chat, runner)
         add(found)
@@ -158,10 +170,11 @@ def posttrain(
 
 
 def _split(
-    share: float, seed: int, *files: Sequence[Conversation]
+    share: float, seed: int, *files: Sequence[Conversation], also: Sequence[Conversation] = ()
 ) -> Callable[[Conversation], bool]:
     """Whether a prompt is held out, of every file alike. Each file has one at least."""
     lowest = {min(one.lot(seed) for one in file) for file in files if file}
+    lowest |= {one.lot(seed) for one in also}
     return lambda one: one.lot(seed) <= share or one.lot(seed) in lowest
 
 

@@ -99,6 +99,8 @@ def ask_endpoint(
     folder: Path,
     sink: Sink,
     audit: Audit | None = None,
+    model_key: str = "posttrain.synthesis.generator",
+    label: str = "asking the endpoint",
 ) -> list[str | None]:
     """None: no usable reply. The audit counts why; without one, the sink is told."""
     own = audit or Audit()
@@ -107,7 +109,7 @@ def ask_endpoint(
         str(spec.generator),
         folder,
         own,
-        model_key="posttrain.synthesis.generator",
+        model_key=model_key,
         key_variable=KEY_VARIABLE,
     )
     bodies = [
@@ -119,7 +121,7 @@ def ask_endpoint(
         }
         for place, question in enumerate(questions)
     ]
-    replies = endpoint.chat(bodies, "asking the endpoint", sink)
+    replies = endpoint.chat(bodies, label, sink)
     for text in [] if audit else own.notices:
         sink(Notice(text))
     return replies

@@ -1,0 +1,30 @@
+# The kinds of question, under the three abilities. Copy this file, edit it, and give it as
+# posttrain.labeller.categories. Each kind is a name, or a list of its names. The first is reported.
+logic:
+  - [arithmetic, 算术计算]
+  - [word problems, 数学应用题]
+  - [algebra and geometry, 代数与几何]
+  - [logical reasoning, 逻辑推理]
+  - [causal reasoning, 因果分析]
+  - [writing code, 编写代码]
+  - [explaining and fixing code, 代码讲解与纠错]
+  - [planning, 方案规划]
+cognition:
+  - [natural science, 自然科学]
+  - [technology, 科技常识]
+  - [health, 医疗健康]
+  - [history and geography, 历史地理]
+  - [law and society, 法律与社会]
+  - [business and economics, 商业经济]
+  - [culture and philosophy, 文化与哲学]
+  - [everyday advice, 生活建议]
+understanding:
+  - [reading comprehension, 阅读理解]
+  - [summarising, 文本摘要]
+  - [translation, 翻译]
+  - [extraction and classification, 抽取与分类]
+  - [rewriting, 改写与纠错]
+  - [meanings of words, 词义解释]
+  - [creative writing, 文本创作]
+  - [role play, 角色扮演]
+  - [small talk, 闲聊]
