@@ -60,7 +60,7 @@ _TEXT_KEYS = {
     *("launcher.image", "launcher.pod", "launcher.namespace", "launcher.interface"),
     *("launcher.exclude", "screen.topology", "screen.previous", "screen.only"),
     *("schedule.screen.cron", "plan.runs", "checkpoint.local", "checkpoint.durable"),
-    *("eval.template", "eval.path", "eval.model", "eval.split", "train.init"),
+    *("eval.template", "eval.path", "eval.model", "eval.endpoint", "eval.split", "train.init"),
     *("projection.failures", "calibration.runs"),
     *("log.step_column", "log.loss_column", "log.time_column"),
 }

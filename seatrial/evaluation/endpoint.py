@@ -36,7 +36,10 @@ BACKOFF_SECONDS = 2.0
 _RETRIES, _RETRIES_WHEN_TOLD = 3, 10
 _CONNECT_SECONDS, _MOST_BYTES, _SHOWN_CHARS = 30, 2**24, 500
 _PASSING_STATUSES = frozenset({408, 409, 425, 429, *range(500, 600)} - {501, 505})
-_UNSUPPORTED = re.compile(r"unsupported|not supported|instead", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"unsupported|not support|only no echo|instead", re.IGNORECASE)
+# A request is sent again without one of these, if the server refuses it by name.
+_OPTIONAL = ("seed", "chat_template_kwargs")
+_CACHED = ("text", "reasoning", "logprobs", "is_cut", "new_tokens")
 
 
 class Rejected(BadInput):
@@ -143,18 +146,20 @@ class Endpoint:
         reply = self._reply(route, body)
         if reply.trouble == "aborted":  # the server was short of memory, or restarting
             reply = self._reply(route, body)
-        if reply.trouble == "cut_off" and may_be_cut:
-            reply = replace(reply, trouble=None)
+        if reply.trouble in ("cut_off", "empty") and may_be_cut:
+            has_any = reply.text.strip() or reply.reasoning or reply.logprobs
+            is_cut = reply.trouble == "cut_off"
+            reply = replace(reply, trouble=None if has_any else reply.trouble, is_cut=is_cut)
         if not reply.trouble:
-            kept = {"text": reply.text, "reasoning": reply.reasoning, "logprobs": reply.logprobs}
+            kept = {name: getattr(reply, name) for name in _CACHED}
             with self._lock:  # two threads may have asked the same
                 write_atomically(file, json.dumps(kept))
         return reply
 
     def _cached(self, file: Path) -> Reply | None:
         kept = replies.parsed(file.read_bytes()) if file.exists() else None
-        if isinstance(kept, dict) and isinstance(kept.get("text"), str):
-            return Reply(kept["text"], kept.get("reasoning", ""), kept.get("logprobs"))
+        if isinstance(kept, dict) and kept.keys() == set(_CACHED):
+            return Reply(**kept, was_cached=True)
         # The first release kept the bare text, whatever it was.
         text, reasoning = replies.without_reasoning(kept if isinstance(kept, str) else "")
         if not text.strip():
@@ -174,12 +179,13 @@ class Endpoint:
             if name == "max_tokens" and _wants_new_limit(reason):
                 self._limit_name = "max_completion_tokens"
                 return self._reply(route, body)
-            if "seed" not in body or not re.search(r"\bseed\b", reason, re.IGNORECASE):
+            named = [x for x in _OPTIONAL if x in body and re.search(rf"(?i)\b{x}\b", reason)]
+            if not named:
                 raise
         with self._lock:
-            what = tr("requests sent without a seed, which the server refused")
-            self._audit.note("changed", "unseeded", what, reason)
-        return self._reply(route, {key: value for key, value in body.items() if key != "seed"})
+            what = tr("requests sent again without a setting that the server refused")
+            self._audit.note("changed", "requests", what, reason)
+        return self._reply(route, {key: value for key, value in body.items() if key not in named})
 
     def _address(self, route: str) -> str:
         path, mark, query = self.url.partition("?")
@@ -212,7 +218,8 @@ class Endpoint:
                 )
             if not _wants_new_limit(reason) and (own := replies.trouble_of_prompt(status, reason)):
                 return Reply(trouble=own, reason=reason)
-            if status and status not in _PASSING_STATUSES:
+            is_lasting = status == 500 and _UNSUPPORTED.search(reason)  # as llama.cpp sends it
+            if is_lasting or (status and status not in _PASSING_STATUSES):
                 raise self._rejection(url, status, reason)
             reason = tr("status {}: {}", status, reason) if status else reason
             told = response.wait_seconds

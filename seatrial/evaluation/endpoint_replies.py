@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from seatrial.core.messages import tr
+from seatrial.evaluation.replies import THINK_MARKS
 
 Trouble = Literal["aborted", "cut_off", "empty", "filtered", "only_reasoning", "too_long"]
 
@@ -17,7 +18,6 @@ _ENDINGS: dict[str, Trouble | None] = {
     **dict.fromkeys(["length", "max_tokens", "model_length"], "cut_off"),
     **dict.fromkeys(["content_filter", "sensitive", "safety", "recitation", "refusal"], "filtered"),
 }
-_OPENED, _CLOSED = "<think>", "</think>"
 _TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|maximum (?:model|input ids|allowed) length"
     r"|(?:prompt|input|messages?)\b[^.]{0,60}\btoo (?:long|large)|range of input length"
@@ -48,6 +48,10 @@ class Reply:
     trouble: Trouble | None = None
     reason: str = ""
     """The server's own words for the trouble."""
+    is_cut: bool = False
+    """It reached `max_tokens`, as its caller allowed."""
+    new_tokens: int | None = None
+    was_cached: bool = False
 
     @property
     def usable(self) -> str | None:
@@ -79,22 +83,21 @@ def reply_in(answer: Any, most_tokens: int, is_chat: bool) -> Reply | None:
             return Reply(trouble="empty", reason="choices=[]")
         choice = answer["choices"][0]
         ending = str(choice.get("finish_reason") or "").lower()
-        if not ending and (answer.get("usage") or {}).get("completion_tokens") == most_tokens:
+        new_tokens = (answer.get("usage") or {}).get("completion_tokens")
+        if not ending and new_tokens == most_tokens:
             ending = "length"
         trouble = "aborted" if choice.get("error") else _ENDINGS.get(ending, "aborted")
         reason = _words(choice.get("error")) or f"finish_reason={ending or None}"
-        if not is_chat:
-            # Plain text may well stop at once, and its tags are the caller's to read.
-            trouble = trouble or ("empty" if choice["text"] is None else None)
-            return Reply(_sound(choice.get("text")), "", choice.get("logprobs"), trouble, reason)
-        text, reasoning, refusal = _parts(choice.get("message") or {"content": choice.get("text")})
+        message = choice.get("message") or {"content": choice.get("text")}
+        # The tags in plain text are the caller's to read.
+        text, reasoning, refusal = _parts(message) if is_chat else (_sound(choice["text"]), "", "")
     except (LookupError, TypeError, AttributeError):
         return None
     if refusal:
         trouble, reason = "filtered", refusal
     elif not trouble and not text.strip():
         trouble = "only_reasoning" if reasoning.strip() else "empty"
-    return Reply(text, reasoning, choice.get("logprobs"), trouble, reason)
+    return Reply(text, reasoning, choice.get("logprobs"), trouble, reason, new_tokens=new_tokens)
 
 
 def _parts(message: Mapping[str, Any]) -> tuple[str, str, str]:
@@ -118,9 +121,10 @@ def _parts(message: Mapping[str, Any]) -> tuple[str, str, str]:
 
 def without_reasoning(text: str) -> tuple[str, str]:
     """The answer and the reasoning. Some templates open `<think>` in the prompt themselves."""
-    before, closed, after = text.partition(_CLOSED)
-    if text.lstrip().startswith(_OPENED) or (closed and _OPENED not in before):
-        return after.lstrip(), before.lstrip().removeprefix(_OPENED).strip()
+    for opening, closing in THINK_MARKS.items():
+        before, closed, after = text.partition(closing)
+        if text.lstrip().startswith(opening) or (closed and opening not in before):
+            return after.lstrip(), before.lstrip().removeprefix(opening).strip()
     return text, ""
 
 

@@ -24,6 +24,12 @@ class EvalSpec(Spec):
     """A task's YAML file, or a shipped one's name. Setting it selects `eval=task`."""
     model: str | None = None
     """A Hugging Face folder or name, a run's folder, or a checkpoint. Unset: the trial's model."""
+    endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    """An OpenAI-compatible URL, such as `http://host:8000/v1`, which serves `eval.model`."""
+    requests: Annotated[Count, Field(le=256)] = 8
+    """How many the endpoint is sent at once."""
+    timeout_seconds: Annotated[Count, Field(le=86_400)] = 600
+    """The longest wait for one of the endpoint's replies."""
     step: Count | None = None
     """With a run's folder, the step of the checkpoint to score."""
     split: str = "val"
@@ -75,6 +81,10 @@ class EvalSpec(Spec):
     def _goes_together(self) -> Self:
         if (self.name == "task") != bool(self.template):
             raise ValueError(tr("eval=task and eval.template go together. Set both, or neither."))
+        if self.endpoint and (self.step or not self.model):
+            raise ValueError(
+                tr("eval.endpoint needs the served name as eval.model, and takes no eval.step.")
+            )
         if self.cot and self.protocol == "lm_eval":
             raise ValueError(
                 tr("lm-eval has no chain of thought for these exams. Set eval.cot=false.")

@@ -120,7 +120,7 @@ def _began_training(result: Result) -> bool:
 
 
 def _whose_scores(result: Result) -> str:
-    if "model_hash" in result.environment:
+    if {"model_hash", "exam_served"} & result.environment.keys():
         return tr("These are of eval.model, and not of a model that this run trained.")
     return tr("These are of the post-trained model.") * ("posttrain/model" in result.files)
 

@@ -32,9 +32,11 @@ from seatrial.evaluation.metrics import (
     task_metrics,
 )
 from seatrial.evaluation.multiple_choice import known_subjects, read_exam
+from seatrial.evaluation.served_exam import sit_served
 from seatrial.evaluation.sources import local_copy
 from seatrial.evaluation.spec import EvalSpec
 from seatrial.evaluation.tasks import read_task
+from seatrial.files.audit import Audit
 from seatrial.files.locations import locate
 from seatrial.launch.spec import Cluster
 from seatrial.launch.supervisor import run_jobs
@@ -118,6 +120,8 @@ def evaluate(
 def _sit(
     spec: EvalSpec, exam: Exam, model: Path, cluster: Cluster, out: Path, sink: Sink, ranks: int
 ) -> Findings:
+    if spec.endpoint:
+        return _sit_served(spec, exam, out, sink)
     weights, origin = weights_hash(model), origin_of(model, spec.model or str(model))
     same = [weights, [sha256_of(file) for file in sorted(model.glob("*.json"))], exam_hash(exam)]
     same += [spec.prompting.model_dump_json(), spec.precision, cluster.backend.name]
@@ -136,12 +140,27 @@ def _sit(
     predictions = predictions_of(job)
     metrics = metrics_of(job, predictions) | {"eval/resumed_questions": kept}
     _warn(metrics, predictions, spec, sink)
+    environment = _environment(spec, exam) | ({"model_hash": weights} if spec.model else {})
+    return labelled(Findings(metrics, {}, _write(job, predictions, out), environment), cluster)
+
+
+def _sit_served(spec: EvalSpec, exam: Exam, out: Path, sink: Sink) -> Findings:
+    """No ranks start, so nothing is emulated, whatever the backend."""
+    job, audit = score_job(spec, exam, Path(), out / "answers" / "endpoint"), Audit()
+    served = sit_served(job, spec, audit, sink)
+    metrics = metrics_of(job, served.predictions) | served.metrics
+    _warn(metrics, served.predictions, spec, sink)
+    environment = _environment(spec, exam) | {"exam_served": served.method}
+    findings = Findings(metrics, {}, _write(job, served.predictions, out), environment)
+    return findings | audit.report("eval/served", out, sink)
+
+
+def _environment(spec: EvalSpec, exam: Exam) -> dict[str, str]:
     environment = exam_identity(spec, exam)
     if not isinstance(exam, Task) and (known := known_subjects(spec.name)):
         is_own = known.keys().isdisjoint(subject.handle for subject in exam)
         environment |= {"exam_subjects": "own"} if is_own else {}
-    environment |= {"model_hash": weights} if spec.model else {}
-    return labelled(Findings(metrics, {}, _write(job, predictions, out), environment), cluster)
+    return environment
 
 
 def predictions_of(job: ScoreJob) -> list[Prediction] | list[TaskPrediction]:

@@ -133,7 +133,7 @@ def _inputs_of(request: Request) -> dict[str, str]:
     inputs: dict[str, str] = {}
     if "eval" in request.stages:
         inputs |= exam_identity(spec.eval, load_exam(spec.eval, spec.store, spec.data.seed))
-    if "eval" in request.stages and spec.eval.model:
+    if "eval" in request.stages and spec.eval.model and not spec.eval.endpoint:
         inputs["model_hash"] = weights_hash(find_model(spec.eval.model, spec.eval.step))
     if "train" in request.stages and spec.train.init:
         inputs["init_hash"] = sampled_hash(find_model(spec.train.init, key="train.init"))

@@ -43,6 +43,8 @@ _FREE_KEYS = (
     "report.",
     "eval.batch_tokens",
     "eval.ranks",
+    "eval.requests",
+    "eval.timeout_seconds",
     "eval.shard",
     "eval.strict",
     "data.workers",
@@ -61,6 +63,8 @@ _FREE_KEYS = (
     "projection.",
     "device.",
     "scaling.devices",
+    "scaling.strict",
+    "plan.strict",
     "pilot.gate",
     "pilot.max_miss",
 )
@@ -132,7 +136,7 @@ def _inputs_hash(request: Request) -> str:
     spec = request.spec
     parts = []
     if "data" in request.stages and (spec.data.path or spec.data.extra):
-        parts.append(source_hash(spec.data))
+        parts.append(source_hash(spec.data, spec.store))
     if "data" in request.stages and spec.data.tokenizer:
         parts.append(load_tokenizer(spec.data.tokenizer).tokenizer.to_str())
     if "data" in request.stages:
@@ -149,7 +153,7 @@ def _inputs_hash(request: Request) -> str:
     parts += [key_of(arm.name, arm.changes) for arm in request.arms if not arm.is_shipped]
     if "eval" in request.stages and spec.eval.path:
         parts.append(exam_hash(load_exam(spec.eval, spec.store)))
-    if "eval" in request.stages and spec.eval.model:
+    if "eval" in request.stages and spec.eval.model and not spec.eval.endpoint:
         parts += map(
             sha256_of, sorted(find_model(spec.eval.model, spec.eval.step).glob("*.safetensors"))
         )

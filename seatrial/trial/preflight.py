@@ -257,6 +257,8 @@ def _check_exam_in_training(spec: TrialSpec) -> None:
 def _check_eval(request: Request) -> None:
     spec = request.spec
     _check_exam(spec)
+    if spec.eval.endpoint:
+        return
     if spec.eval.model:
         origin_of(find_model(spec.eval.model, spec.eval.step), spec.eval.model)
     elif "posttrain" in request.stages and not spec.eval.step:

@@ -51,6 +51,7 @@ _LEFT = (
         "data.scheduler",
         "eval.enabled",
         "eval.model",
+        *("eval.endpoint", "eval.requests", "eval.timeout_seconds"),
         "eval.batch_tokens",
         "eval.ranks",
         "eval.shard",

@@ -183,7 +183,8 @@ def posttrain_trial(
 def final_exam(request: Request, trained: Path | None, out: Path, sink: Sink) -> Findings:
     spec = request.spec
     exam = load_exam(spec.eval, spec.store, spec.data.seed)
-    model = find_model(spec.eval.model or str(trained), spec.eval.step)
+    given = spec.eval.model or str(trained)
+    model = Path() if spec.eval.endpoint else find_model(given, spec.eval.step)
     if not (spec.eval.model or spec.eval.chat):
         _take_answers(request.out / "posttrain" / "after", out)
     return evaluate(spec.eval, exam, model, spec.cluster, out, sink, spec.parallel.ranks)
@@ -198,7 +199,8 @@ def exams_around_posttraining(
     spec = request.spec
     exam = load_exam(spec.eval, spec.store, spec.data.seed)
     # The model may have had no chat template before.
-    plain = spec.eval.model_copy(update={"chat": False, "graph": None, "model": None})
+    unset = dict.fromkeys(["graph", "model", "endpoint"])
+    plain = spec.eval.model_copy(update={"chat": False, **unset})
     for when, model in (("before", before), ("after", after)):
         found = evaluate(plain, exam, model, spec.cluster, out / when, sink, spec.parallel.ranks)
         yield found.within("eval/", f"posttrain/{when}/")

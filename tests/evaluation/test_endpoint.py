@@ -188,7 +188,7 @@ def test_the_limit_is_renamed_and_the_seed_dropped_for_a_server_that_asks(ask, s
     renaming = error("Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
     assert ask((400, renaming), (400, error('Unknown name "seed"')), GOOD) == ["好"]
     assert served.asked[-1].body.keys() == {"model", "messages", "max_completion_tokens"}
-    assert ask.audit.counts == {"changed/unseeded": 1}
+    assert ask.audit.counts == {"changed/requests": 1}
 
 
 def test_only_sound_entries_of_the_first_releases_cache_are_used(ask, served, tmp_path):

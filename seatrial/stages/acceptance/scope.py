@@ -89,6 +89,8 @@ def not_shown(
             yield tr("The speed of the twin {} says nothing of a large model's.", workload)
         elif clause.metric.startswith("eval/") and run.result.is_demo_exam:
             yield tr("The exam was the demo's, which says nothing of a real one.")
+        if clause.metric.startswith("eval/") and "exam_served" in run.result.environment:
+            yield tr("A server answered the exam, and nothing shows its weights or its devices.")
     yield from (why for one in runs.values() if one.screen for why in one.screen.unjudged)
     if not any(host.serials for host in hosts):
         yield tr("No serial number was read, so nothing ties these figures to particular parts.")
