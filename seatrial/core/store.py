@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
+import time
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -13,13 +13,16 @@ from typing import Literal
 from filelock import FileLock
 from pydantic import ValidationError
 
+from seatrial.core.digests import TICK_NS, digests_of
 from seatrial.core.installed import version_of
 from seatrial.core.messages import tr
 from seatrial.core.spec import Record
 from seatrial.core.updates import Notice, Sink, ignore
-from seatrial.core.writing import folder_in_one_piece, sha256_of
+from seatrial.core.writing import folder_in_one_piece
 
 MANIFEST_FILE = "manifest.json"
+RECHECKED_BYTES = 2**28
+"""So much of an entry is read before each use, even if it seems unchanged."""
 _OUR_IMPORT = re.compile(r"^ *from (seatrial[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
@@ -69,6 +72,17 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
 
+    def digests(self, folder: Path, names: Collection[str]) -> dict[str, str]:
+        """Files' SHA-256. One that has not changed since it was last hashed is not read."""
+        return digests_of(folder, names, self._memory_of(folder))
+
+    def checked_digests(self, folder: Path, names: Collection[str]) -> dict[str, str]:
+        """The same, but a sample of the unchanged files is read too: all, if they are small."""
+        return digests_of(folder, names, self._memory_of(folder), RECHECKED_BYTES)
+
+    def _memory_of(self, folder: Path) -> Path:
+        return self.root / "digests" / f"{key_of(str(folder.resolve()))}.json"
+
     def find(
         self, kind: str, key: str, is_whole: Callable[[Path], bool] = lambda _: False
     ) -> Path | None:
@@ -83,10 +97,14 @@ class Store:
             if manifest.sha256 is None:
                 whole = whole and is_whole(folder)
             else:
-                whole = whole and hashes_of(folder, manifest.sizes) == manifest.sha256
+                whole = whole and self._digests_of_entry(folder, manifest.sizes) == manifest.sha256
         except (OSError, ValidationError):
             return None
         return folder if whole else None
+
+    def _digests_of_entry(self, folder: Path, sizes: dict[str, int]) -> dict[str, str]:
+        is_small = sum(sizes.values()) <= RECHECKED_BYTES
+        return (hashes_of if is_small else self.checked_digests)(folder, sizes)
 
     def obtain(
         self, kind: str, key: str, build: Callable[[Path], None], sink: Sink = ignore
@@ -103,11 +121,12 @@ class Store:
                 build(draft)
                 files = (path for path in draft.rglob("*") if path.is_file())
                 sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
-                manifest = Manifest(sizes=sizes, sha256=hashes_of(draft, sizes))
+                memory = self._memory_of(folder) if sum(sizes.values()) > RECHECKED_BYTES else None
+                time.sleep(TICK_NS / 1e9 if memory else 0)  # or the latest would not be remembered
+                manifest = Manifest(sizes=sizes, sha256=digests_of(draft, sizes, memory))
                 (draft / MANIFEST_FILE).write_text(manifest.model_dump_json(), "utf-8")
         return folder, False
 
 
 def hashes_of(folder: Path, names: Collection[str]) -> dict[str, str]:
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(names, pool.map(sha256_of, (folder / name for name in names)), strict=True))
+    return digests_of(folder, names)

@@ -13,7 +13,6 @@ from seatrial.launch.spec import LauncherSpec
 from seatrial.stages.data import corpus, spec, stage
 
 corpus.SHARD_BYTES, home = {SMALL_SHARD_BYTES}, Path(sys.argv[2])
-corpus._BYTES_A_READ = 1
 data, launcher = spec.DataSpec.model_validate_json(sys.argv[1]), sys.argv[3]
 stage.prepare_data(
     data, Store(home), home / "out", launcher=LauncherSpec.model_validate_json(launcher)

@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from seatrial.core.errors import BadInput
@@ -18,13 +19,17 @@ from seatrial.stages.data.corpus import Corpus, shards_of
 from seatrial.stages.data.deduplication import (
     compare_partition,
     count_partition,
-    gather_relations,
+    gather_repeats,
+    groups_of,
+    index_group,
     partitions_for,
+    relate_group,
 )
 from seatrial.stages.data.documents import CorpusFile
+from seatrial.stages.data.exchange import Group
 from seatrial.stages.data.parts import HELD_OUT, Work
-from seatrial.stages.data.pool import Pool, open_pool
-from seatrial.stages.data.shard_tasks import clean_shard, deduplicate_shard, trim_shard
+from seatrial.stages.data.pool import Pool, Shards, open_pool
+from seatrial.stages.data.shard_tasks import Place, clean_shard, deduplicate_shard, trim_shard
 from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.data.tokenizer import (
     Vocabulary,
@@ -53,7 +58,7 @@ def build_entry(
     folder: Path,
 ) -> None:
     shards = shards_of(corpus.files)
-    with open_pool(rules.spec, launcher, work, len(shards), sink) as pool:
+    with open_pool(rules.spec, launcher, work, shards, sink) as pool:
         tally = clean(shards, rules, pool)
         if resumed := tally.counts["shards"]["resumed"]:
             sink(
@@ -67,36 +72,33 @@ def build_entry(
                     )
                 )
             )
-        tokenise(tally, given, rules, pool, folder)
+        tokenise(tally, given, rules, pool, folder, shards)
     shutil.rmtree(work.root, ignore_errors=True)
 
 
 def clean(shards: list[list[CorpusFile]], rules: Rules, pool: Pool) -> Tally:
     """Leaves each shard's clean and dropped documents among the pool's work."""
-    work, spec, numbers, tally = pool.work, rules.spec, range(len(shards)), Tally()
-    resumed = pool.run("screened", "cleaning", partial(clean_shard, rules), [*enumerate(shards)])
-    _add(tally, work, "screened")
-    keys, latest = tally.counts["keys"].copy(), work
-    _find_duplicates(pool, spec, keys["documents"], numbers)
+    work, spec, tally, latest = pool.work, rules.spec, Tally(), pool.work
+    resumed = pool.run("screened", tr("cleaning"), partial(clean_shard, rules), shards, shards)
+    groups = _find_duplicates(pool, spec, tally)
     if spec.repeated_paragraph and spec.deduplicate:
-        count = partial(count_partition, work, spec.repeated_paragraph)
-        pool.run(
-            "counted", tr("finding repeats"), count, partitions_for(keys["paragraphs"], len(shards))
-        )
+        label, firsts = tr("finding repeats"), [group.ids.start for group in groups]
+        count = partial(count_partition, work, spec.repeated_paragraph, firsts)
+        pool.run("counted", label, count, partitions_for(groups))
+        pool.run("gathered", label, partial(gather_repeats, work, firsts), groups)
         again = replace(pool, work=(latest := Work(work.root / "trimmed")))
-        again.run("screened", tr("removing repeats"), partial(trim_shard, work, spec), numbers)
-        _add(tally, latest, "screened")
-        _find_duplicates(again, spec, keys["documents"], numbers)
-    pool.run(
-        "sifted", tr("removing duplicates"), partial(deduplicate_shard, latest, spec.seed), numbers
-    )
+        trim = partial(trim_shard, work)
+        again.run("screened", tr("removing repeats"), trim, _places(groups), shards)
+        groups = _find_duplicates(again, spec, tally)
+    sift = partial(deduplicate_shard, latest, spec.seed)
+    pool.run("sifted", tr("removing duplicates"), sift, _places(groups), shards)
     _add(tally, work, "sifted")
     tally.counts["shards"].update(all=len(shards), resumed=resumed)
     return tally
 
 
 def tokenise(
-    tally: Tally, given: Vocabulary | None, rules: Rules, pool: Pool, folder: Path
+    tally: Tally, given: Vocabulary | None, rules: Rules, pool: Pool, folder: Path, shards: Shards
 ) -> None:
     """Fills the entry from the cleaned shards."""
     work, spec, numbers = pool.work, rules.spec, range(tally.counts["shards"]["all"])
@@ -105,12 +107,14 @@ def tokenise(
     if not (saved := work.root / "tokenizer").exists():
         if given is None:
             share = spec.vocab * _SAMPLE_CHARS_A_TOKEN / tally.counts["chars"].total()
-            pool.run("sampled", "sampling", partial(sample_shard, work, cuts, share), numbers)
+            pool.run(
+                "sampled", tr("sampling"), partial(sample_shard, work, cuts, share), numbers, shards
+            )
             pool.sink(Progress("training the tokenizer", 0, 0))
         with folder_in_one_piece(saved) as draft:
             draft.rmdir()
             (given or train_tokenizer(sampled_texts(work), spec.vocab)).save(draft)
-    pool.run("tokenised", "tokenising", partial(tokenise_shard, work, cuts), numbers)
+    pool.run("tokenised", tr("tokenising"), partial(tokenise_shard, work, cuts), numbers, shards)
     _add(tally, work, "tokenised")
     index = join_tokens(work, load_tokenizer(str(saved)).size, folder / "tokens")
     shutil.copytree(saved, folder / "tokenizer")
@@ -125,10 +129,23 @@ def tokenise(
     (folder / ACCOUNT_FILE).write_text(account.model_dump_json(indent=1), "utf-8")
 
 
-def _find_duplicates(pool: Pool, spec: DataSpec, keys: int, shards: range) -> None:
-    compare = partial(compare_partition, pool.work, spec)
-    pool.run("compared", tr("finding duplicates"), compare, partitions_for(keys, len(shards)))
-    pool.run("related", tr("finding duplicates"), partial(gather_relations, pool.work), shards)
+def _find_duplicates(pool: Pool, spec: DataSpec, tally: Tally) -> list[Group]:
+    """Among the screened shards, whose counts it adds to the tally."""
+    work, label, totals = pool.work, tr("finding duplicates"), [tally.counts["signed"].total()]
+    for folder in work.files("screened", ""):
+        tally.add(folder)
+        totals.append(tally.counts["signed"].total())
+    groups = groups_of([after - before for before, after in pairwise(totals)])
+    firsts = [group.ids.start for group in groups]
+    pool.run("indexed", label, partial(index_group, work, spec), groups)
+    compare = partial(compare_partition, work, spec, firsts)
+    pool.run("compared", label, compare, partitions_for(groups))
+    pool.run("related", label, partial(relate_group, work, firsts), groups)
+    return groups
+
+
+def _places(groups: list[Group]) -> list[Place]:
+    return [Place(shard, group.number, ids) for group in groups for shard, ids in group]
 
 
 def _add(tally: Tally, work: Work, phase: str) -> None:

@@ -4,11 +4,14 @@ Libraries are imported where they are used: the node form imports this module an
 """
 
 import json
+import re
 import secrets
 import shutil
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +19,7 @@ from seatrial.stages.data.documents import Document
 
 KEPT = ("source", "domain", "text")
 DROPPED = ("source", "domain", "reason", "detail", "text")
-_CHARS_A_ROW_GROUP = 2**20
-_ROWS_AT_ONCE = 64
+_BYTES_A_ROW_GROUP = 2**21
 
 HELD_OUT = "held_out"
 """The folder of an entry that lists the sources of its validation documents."""
@@ -34,6 +36,12 @@ class Work:
     def files(self, phase: str, name: str) -> list[Path]:
         """A finished phase's files, in its tasks' order."""
         return [folder / name for folder in sorted((self.root / phase).glob("[0-9]*"))]
+
+
+def drafts_in(phase: Path) -> dict[str, int]:
+    """By name, the number of each task that has begun and not ended, as one whose worker died."""
+    found = (re.fullmatch(r"\.(\d+)-\w+", path.name) for path in phase.iterdir())
+    return {one[0]: int(one[1]) for one in found if one}
 
 
 def run_task(task: Callable[[Any, Path], None], item: Any, folder: Path) -> None:
@@ -64,15 +72,18 @@ class PartWriter:
             use_dictionary=["domain"],
             write_statistics=False,
         )
-        self._rows: list[tuple[str, ...]] = []
-        self._chars = 0
+        self._rows: list[tuple[bytes, ...]] = []
+        self._bytes = 0
 
-    def add(self, doc: Document) -> None:
-        why = (doc.dropped, doc.detail) if doc.dropped else ()
-        self._rows.append((doc.source, doc.domain, *why, doc.text))
-        self._chars += len(doc.text) + len(doc.source)
-        if self._chars >= _CHARS_A_ROW_GROUP:
+    def add(self, doc: Document) -> bytes:
+        """Returns its text in UTF-8."""
+        why = (doc.dropped.encode(), doc.detail.encode()) if doc.dropped else ()
+        text = doc.text.encode()
+        self._rows.append((doc.source.encode(), doc.domain.encode(), *why, text))
+        self._bytes += len(text) + len(doc.source)
+        if self._bytes >= _BYTES_A_ROW_GROUP:
             self._flush()
+        return text
 
     def close(self) -> None:
         self._flush()
@@ -81,19 +92,25 @@ class PartWriter:
     def _flush(self) -> None:
         import pyarrow as pa
 
-        if self._rows:
-            self._writer.write_table(
-                pa.table(list(zip(*self._rows, strict=True)), schema=self._schema)
-            )
-        self._rows, self._chars = [], 0
+        # From buffers, since `pa.array` imports pandas, which takes each worker a second.
+        columns = []
+        for values in zip(*self._rows, strict=True):
+            ends = array("i", accumulate(map(len, values), initial=0))
+            buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(values))]
+            columns.append(pa.Array.from_buffers(pa.string(), len(values), buffers))
+        if columns:
+            self._writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=self._schema))
+        self._rows, self._bytes = [], 0
 
 
 def read_part(path: Path) -> Iterator[Document]:
+    """A row group at a time, so that two long documents are never held together."""
     import pyarrow.parquet as pq
 
-    with pq.ParquetFile(path) as file:
-        for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
-            for source, domain, *why, text in zip(*batch.to_pydict().values(), strict=True):
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        for group in range(file.num_row_groups):
+            columns = file.read_row_group(group, use_threads=False).to_pydict().values()
+            for source, domain, *why, text in zip(*columns, strict=True):
                 yield Document(source, domain, text, *why)
 
 
@@ -106,23 +123,6 @@ def batches_of(documents: Iterator[Document], chars: int) -> Iterator[list[Docum
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def write_sources(path: Path, sources: list[str]) -> None:
-    import pyarrow as pa
-
-    table = pa.table({"source": pa.array(sources, pa.large_string())})
-    with pa.ipc.new_file(str(path), table.schema) as file:
-        file.write_table(table)
-
-
-def read_sources(path: Path, rows: Sequence[int]) -> list[str]:
-    """The documents with these sources, without reading the others."""
-    import pyarrow as pa
-
-    with pa.memory_map(str(path)) as file:
-        column = pa.ipc.open_file(file).read_all()["source"]
-        return [column[row].as_py() for row in rows]
 
 
 def held_out_and_their_copies(entry: Path) -> frozenset[str]:

@@ -6,29 +6,35 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    BrokenExecutor,
-    CancelledError,
-    Executor,
-    Future,
-    wait,
-)
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from seatrial.core.errors import BadInput, RunFailed
 from seatrial.core.store import code_version
 from seatrial.core.updates import Progress, Sink
 from seatrial.launch.spec import LauncherSpec
+from seatrial.stages.data.corpus import size_of
 from seatrial.stages.data.dask_slurm import check_jobs, slurm_cluster
-from seatrial.stages.data.parts import Work, run_task
+from seatrial.stages.data.documents import CorpusFile
+from seatrial.stages.data.parts import Work, drafts_in, run_task
 from seatrial.stages.data.spec import DataSpec
 
-_ONE_THREAD = dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+Shards = Sequence[Sequence[CorpusFile]]
+
+_WORKER_ENVIRONMENT = {
+    **dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    # Arrow's own allocator reserves a gigabyte of addresses, and keeps what it has freed.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
+_SAFE_BYTES, _UNPACKING = 2**23, 8
+_ALIKE_BYTES = 2**23
+_MOST_NAMED = 3
 _MOST_WAITING = 2048
 _CONNECT_SECONDS = 10
 _SECONDS_BETWEEN_CHECKS = 5
@@ -41,51 +47,90 @@ class Pool:
     sink: Sink
     check: Callable[[], None] = lambda: None
     """Raises if no worker will ever come."""
+    deaths: tuple[type[BaseException], ...] = (BrokenExecutor, MemoryError)
+    """What a task raises when its worker was killed, aborted or ran out of memory."""
 
     def run(
-        self, phase: str, label: str, task: Callable[[Any, Path], None], items: Sequence[Any]
+        self,
+        phase: str,
+        label: str,
+        task: Callable[[Any, Path], None],
+        items: Sequence[Any],
+        shards: Shards = (),
     ) -> int:
-        """Each item's task fills a folder. Returns how many were there already."""
-        (self.work.root / phase).mkdir(parents=True, exist_ok=True)
-        folders = [self.work.folder(phase, number) for number in range(len(items))]
-        left = [pair for pair in zip(items, folders, strict=True) if not pair[1].exists()]
-        before = len(items) - len(left)
+        """Each item's task fills a folder. Returns how many were there already.
+
+        Where each item is of a shard, the largest go first, so that none is left to run alone.
+        """
+        (root := self.work.root / phase).mkdir(parents=True, exist_ok=True)
+        left = [n for n in range(len(items)) if not self.work.folder(phase, n).exists()]
+        if shards and self.executor:
+            left.sort(key=lambda n: -(sum(map(size_of, shards[n])) // _ALIKE_BYTES))
+        before, stale = len(items) - len(left), drafts_in(root)
         self.sink(Progress(label, before, len(items)))
-        for done, _ in enumerate(self._finishing(task, left), before + 1):
-            self.sink(Progress(label, done, len(items)))
+        running: list[int] = []
+        try:
+            tasks = (
+                (n, partial(run_task, task, items[n], self.work.folder(phase, n))) for n in left
+            )
+            for done, _ in enumerate(self._finishing(tasks, running), before + 1):
+                self.sink(Progress(label, done, len(items)))
+        except self.deaths as error:
+            if isinstance(error, BrokenExecutor):  # every task fails, even those not begun
+                running = [n for name, n in drafts_in(root).items() if name not in stale] or running
+            raise _death(label, [file for n in running if shards for file in shards[n]]) from None
         return before
 
     def _finishing(
-        self, task: Callable[[Any, Path], None], left: list[tuple[Any, Path]]
+        self, tasks: Iterator[tuple[int, Callable[[], None]]], running: list[int]
     ) -> Iterator[None]:
+        """Leaves the number of a task that raises in `running`."""
         if self.executor is None:
-            for pair in left:
-                run_task(task, *pair)
-                yield
+            for number, task in tasks:
+                running[:] = [number]
+                yield task()
             return
-        waiting: set[Future[None]] = set()
-        left.reverse()
+        waiting: dict[Future[None], int] = {}
+        ended = SimpleQueue[Future[None]]()
         try:
-            while left or waiting:
-                while left and len(waiting) < _MOST_WAITING:
-                    waiting.add(self.executor.submit(run_task, task, *left.pop()))
-                finished, waiting = wait(waiting, _SECONDS_BETWEEN_CHECKS, FIRST_COMPLETED)
-                if not finished:
+            while True:
+                for number, task in islice(tasks, _MOST_WAITING - len(waiting)):
+                    waiting[future := self.executor.submit(task)] = number
+                    future.add_done_callback(ended.put)
+                if not waiting:
+                    return
+                try:
+                    future = ended.get(timeout=_SECONDS_BETWEEN_CHECKS)
+                except Empty:
                     self.check()
-                yield from (future.result() for future in finished)
-        except BrokenExecutor:
-            raise RunFailed(
-                "A worker of the data stage died, perhaps for want of memory. Run the same command "
-                "to carry on, with a lower data.workers if it happens again."
-            ) from None
+                    continue
+                running[:] = [waiting.pop(future)]
+                yield future.result()
         finally:
             for future in waiting:
                 future.cancel()
 
 
+def _death(label: str, files: list[CorpusFile]) -> RunFailed:
+    sizes = {file.source: file.size for file in sorted(files, key=size_of, reverse=True)}
+    if not sizes:
+        return RunFailed(
+            "A worker of the data stage died, perhaps for want of memory. Run the same command "
+            "to carry on, with a lower data.workers if it happens again."
+        )
+    named = [f"{name} ({size / 1e6:,.1f} MB)" for name, size in islice(sizes.items(), _MOST_NAMED)]
+    return RunFailed(
+        "A worker of the data stage died while {}, perhaps for want of memory. The largest files "
+        "in hand were: {}. Run the same command to carry on. If it happens again, lower "
+        "data.workers, allow more memory, split the file, or leave it out with data.exclude.",
+        label,
+        ", ".join(named),
+    )
+
+
 @contextmanager
 def open_pool(
-    spec: DataSpec, launcher: LauncherSpec, work: Work, shards: int, sink: Sink
+    spec: DataSpec, launcher: LauncherSpec, work: Work, shards: Shards, sink: Sink
 ) -> Iterator[Pool]:
     work.root.mkdir(parents=True, exist_ok=True)
     if spec.scheduler:
@@ -95,11 +140,18 @@ def open_pool(
     import loky
 
     # Unasked, a process is started only if it will have more to do than to start.
-    if (workers := min(shards, spec.workers or min(loky.cpu_count(), shards // 2))) <= 1:
+    workers = min(len(shards), spec.workers or min(loky.cpu_count(), len(shards) // 2))
+    # A library that runs out of memory aborts its process, and then another must say so.
+    is_risky = any(
+        file.size * (_UNPACKING if file.compression else 1) > _SAFE_BYTES
+        for shard in shards
+        for file in shard
+    )
+    if workers <= 1 and not is_risky:
         yield Pool(work, None, sink)
         return
     local = loky.ProcessPoolExecutor(
-        workers, initializer=_follow, initargs=(os.getpid(),), env=_ONE_THREAD
+        max(1, workers), initializer=_follow, initargs=(os.getpid(),), env=_WORKER_ENVIRONMENT
     )
     try:
         yield Pool(work, local, sink)
@@ -150,8 +202,10 @@ def dask_pool(spec: DataSpec, launcher: LauncherSpec, work: Work, sink: Sink) ->
                 client.wait_for_workers(1, _SECONDS_BETWEEN_CHECKS)
         try:
             _check_workers(client, work)
-            yield Pool(work, client.get_executor(pure=False), sink, check)
-        except (KilledWorker, CancelledError, CommClosedError) as error:
+            yield Pool(
+                work, client.get_executor(pure=False), sink, check, (KilledWorker, MemoryError)
+            )
+        except (CancelledError, CommClosedError) as error:
             raise RunFailed(
                 "Dask gave up a task: {}. Run the same command to carry on.", error
             ) from None

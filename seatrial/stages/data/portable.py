@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from seatrial.core.errors import BadInput
 from seatrial.core.spec import Record
-from seatrial.core.store import hashes_of, key_of
+from seatrial.core.store import Store, hashes_of, key_of
 from seatrial.core.writing import folder_in_one_piece, read_record
 from seatrial.stages.data.account import ACCOUNT_FILE
 from seatrial.stages.data.spec import HOW_IT_RUNS, DataSpec
@@ -73,12 +73,12 @@ def check_settings(folder: Path, spec: DataSpec) -> None:
         )
 
 
-def verify(folder: Path, names: Collection[str]) -> None:
+def verify(folder: Path, names: Collection[str], store: Store | None = None) -> None:
     stated = read_portable(folder).sha256
     for name in names:
         if not (name in stated and (folder / name).is_file()):
             raise damaged(folder, name)
-    for name, found in hashes_of(folder, names).items():
+    for name, found in (store.checked_digests if store else hashes_of)(folder, names).items():
         if found != stated[name]:
             raise damaged(folder, name)
 

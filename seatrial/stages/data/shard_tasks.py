@@ -1,85 +1,85 @@
-"""A shard's two tasks: clean and index its documents, then drop the duplicates that were found."""
+"""A shard's tasks: clean and sign its documents, then drop the repeats that were found."""
 
 import hashlib
 from array import array
-from collections import defaultdict
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 
 from seatrial.stages.data.account import Tally
 from seatrial.stages.data.cleaning import Cleaner, Rules
-from seatrial.stages.data.deduplication import (
-    EXACT,
-    KIN,
-    KIND,
-    NEAR,
-    SIGNATURES,
-    ids_of,
-    keys_of,
-    paragraph_keys,
-    range_of_shard,
-    read_range,
-    rows_by_shard,
-    signatures_of,
-    write_sorted,
-)
+from seatrial.stages.data.deduplication import relations_of, repeats_of
 from seatrial.stages.data.documents import CorpusFile, Document, refuse_unreadable
+from seatrial.stages.data.exchange import pairs_of
 from seatrial.stages.data.filters import too_short
-from seatrial.stages.data.parts import (
-    DROPPED,
-    KEPT,
-    PartWriter,
-    Work,
-    batches_of,
-    read_part,
-    read_sources,
-    write_sources,
-)
+from seatrial.stages.data.paragraphs import paragraphs_of, without_paragraphs
+from seatrial.stages.data.parts import DROPPED, KEPT, PartWriter, Work, batches_of, read_part
 from seatrial.stages.data.readers import read_documents
-from seatrial.stages.data.rewriting import tidied
-from seatrial.stages.data.spec import DataSpec
+from seatrial.stages.data.signatures import EXACT, KIN, NEAR, SIGNATURES, signatures_of
 
 _CHARS_A_BATCH = 2**18
 
 _REASONS = {EXACT: "exact_duplicate", NEAR: "near_duplicate"}
 
 
-def clean_shard(rules: Rules, shard: tuple[int, list[CorpusFile]], out: Path) -> None:
-    (number, files), tally = shard, Tally()
-    write_marked(_cleaned(rules, files, tally), number, rules.spec, tally, out)
+@dataclass(frozen=True)
+class Place:
+    """Where a shard is in the exchange."""
+
+    shard: int
+    group: int
+    ids: range
 
 
-def write_marked(
-    documents: Iterator[Document], shard: int, spec: DataSpec, tally: Tally, out: Path
-) -> None:
-    """Writes the documents, and the signatures and LSH keys of those that are not dropped."""
-    sources: list[str] = []
-    batches, paragraphs, holders = [np.empty(0, SIGNATURES)], array("Q"), array("Q")
-    with (
-        closing(PartWriter(out / "kept.parquet", KEPT, "none")) as kept,
-        closing(PartWriter(out / "dropped.parquet", DROPPED)) as dropped,
-    ):
-        for batch in batches_of(documents, _CHARS_A_BATCH):
-            if texts := [doc.text for doc in batch if not doc.dropped]:
-                batches.append(signatures_of(texts))
+class _Screened:
+    """Writes a shard's documents, and what the exchange needs of those that are not dropped."""
+
+    def __init__(self, out: Path, tally: Tally) -> None:
+        self._kept = PartWriter(out / "kept.parquet", KEPT, "none")
+        self._dropped = PartWriter(out / "dropped.parquet", DROPPED)
+        self.signatures = (out / "signatures.bin").open("wb")
+        self.paragraphs = (out / "paragraphs.bin").open("wb")
+        self._sources = (out / "sources.bin").open("wb")
+        self._counts = tally.counts["signed"]
+
+    def add(self, doc: Document) -> int:
+        """Returns the row of one that is not dropped."""
+        row = self._counts["documents"]
+        if doc.dropped:
+            self._dropped.add(doc)
+        else:
+            self._kept.add(doc)
+            self._sources.write(doc.source.replace("\0", " ").encode() + b"\0")
+            self._counts["documents"] = row + 1
+        return row
+
+    def close(self) -> None:
+        for file in (self._kept, self._dropped, self.signatures, self.paragraphs, self._sources):
+            file.close()
+
+
+def clean_shard(rules: Rules, files: list[CorpusFile], out: Path) -> None:
+    spec, tally = rules.spec, Tally()
+    with closing(_Screened(out, tally)) as screened:
+        for batch in batches_of(_cleaned(rules, files, tally), _CHARS_A_BATCH):
+            keys, rows = array("Q"), array("Q")
             for doc in batch:
-                (dropped if doc.dropped else kept).add(doc)
-                if spec.repeated_paragraph and not doc.dropped:
-                    paragraphs.extend(own := set(paragraph_keys(doc.text.split("\n")).values()))
-                    holders.extend([len(sources)] * len(own))
-                sources += [doc.source] * (not doc.dropped)
-    np.save(out / "signatures.npy", signatures := np.concatenate(batches))
-    keys = keys_of(signatures, spec.near_duplicate or 1.0)
-    ids = ids_of(shard, np.arange(len(keys))).repeat(keys.shape[1])
-    write_sorted(out / "keys.npy", keys.ravel(), ids)
-    write_sorted(out / "paragraphs.npy", paragraphs, ids_of(shard, holders))
-    write_sources(out / "sources.arrow", sources)
-    tally.counts["keys"].update(documents=keys.size, paragraphs=len(paragraphs))
+                row = screened.add(doc)
+                if spec.repeated_paragraph and spec.deduplicate and not doc.dropped:
+                    keys.extend(own := {key for key, _, _ in paragraphs_of(doc.text, doc.source)})
+                    rows.extend([row] * len(own))
+            screened.paragraphs.write(pairs_of(keys, rows).tobytes())
+            screened.signatures.write(_signed([doc for doc in batch if not doc.dropped]))
     tally.write(out)
+
+
+def _signed(documents: list[Document]) -> bytes:
+    return signatures_of([d.text for d in documents], [d.source for d in documents]).tobytes()
 
 
 def _cleaned(rules: Rules, files: list[CorpusFile], tally: Tally) -> Iterator[Document]:
@@ -96,77 +96,72 @@ def _cleaned(rules: Rules, files: list[CorpusFile], tally: Tally) -> Iterator[Do
     tally.counts["exam"]["contaminated"] = cleaner.contaminated
 
 
-def trim_shard(work: Work, spec: DataSpec, shard: int, out: Path) -> None:
-    """Removes repeated paragraphs, and hashes again: more documents may now be duplicates."""
-    tally, repeats = Tally(), _repeats(work, shard)
+def trim_shard(work: Work, place: Place, out: Path) -> None:
+    """Removes repeated paragraphs, and signs again: more documents may now be duplicates."""
+    tally, repeats = Tally(), repeats_of(work, place.group, place.ids)
+    signatures = deque[bytes]()  # of the documents that are under way, or empty for a changed one
 
     def trimmed() -> Iterator[Document]:
-        for doc, row, _ in _judged(work, shard, tally):
-            yield _without(doc, repeats[row], tally) if row in repeats else doc
+        with (work.folder("screened", place.shard) / "signatures.bin").open("rb") as before:
+            for doc, row, _ in _judged(work, place, tally):
+                signature = before.read(SIGNATURES.itemsize) if row >= 0 else b""
+                signatures.append(b"" if row in repeats else signature)
+                yield _without(doc, repeats[row], tally) if row in repeats else doc
 
-    write_marked(trimmed(), shard, spec.model_copy(update={"repeated_paragraph": None}), tally, out)
+    with closing(_Screened(out, tally)) as screened:
+        for batch in batches_of(trimmed(), _CHARS_A_BATCH):
+            paired = [(doc, signatures.popleft()) for doc in batch]
+            kept = [(doc, old) for doc, old in paired if not doc.dropped]
+            new = BytesIO(_signed([doc for doc, old in kept if not old]))
+            screened.signatures.writelines(old or new.read(SIGNATURES.itemsize) for _, old in kept)
+            for doc in batch:
+                screened.add(doc)
+    tally.write(out)
 
 
-def deduplicate_shard(work: Work, seed: int, shard: int, out: Path) -> None:
-    tally, lots, domains = Tally(), [], []
+def deduplicate_shard(work: Work, seed: int, place: Place, out: Path) -> None:
+    tally, lots, domains, codes = Tally(), array("Q"), array("Q"), dict[str, int]()
+    counts, chars = tally.counts["kept"], tally.counts["chars"]
     with (
         closing(PartWriter(out / "clean.parquet", KEPT)) as kept,
         closing(PartWriter(out / "dropped.parquet", DROPPED)) as dropped,
     ):
-        for doc, _, is_kin in _judged(work, shard, tally):
-            (dropped if doc.dropped else kept).add(doc)
-            if not doc.dropped:
-                tally.counts["kept"][doc.domain] += 1
-                tally.counts["chars"][doc.domain] += len(doc.text)
-                lots.append(_lot_of(doc.text, seed) | is_kin << 63)
-                domains.append(doc.domain)
-    codes = {domain: code for code, domain in enumerate(tally.counts["kept"])}
-    np.save(out / "lots.npy", np.array([lots, [codes[domain] for domain in domains]], np.uint64))
+        for doc, _, is_kin in _judged(work, place, tally):
+            if doc.dropped:
+                dropped.add(doc)
+                continue
+            counts[doc.domain] += 1
+            chars[doc.domain] += len(doc.text)
+            lots.append(_lot_of(kept.add(doc), seed) | is_kin << 63)
+            domains.append(codes.setdefault(doc.domain, len(codes)))
+    np.save(out / "lots.npy", np.array([lots, domains], np.uint64))
     tally.write(out)
 
 
-def _judged(work: Work, shard: int, tally: Tally) -> Iterator[tuple[Document, int, bool]]:
-    """Each with its row among those that were marked, and whether another is much like it."""
-    screened, relations = work.folder("screened", shard), work.folder("related", shard)
-    kinds, duplicates = np.divmod(np.load(relations / "relations.npy"), np.uint64(KIND))
-    names = iter(_sources_of(work, duplicates[kinds < KIN]))
+def _judged(work: Work, place: Place, tally: Tally) -> Iterator[tuple[Document, int, bool]]:
+    """Each with its row among those that were signed, and whether another is much like it."""
+    screened = work.folder("screened", place.shard)
+    kinds, originals = relations_of(work, place.group, place.shard)
+    names = iter(originals)
     yield from ((doc, -1, False) for doc in read_part(screened / "dropped.parquet"))
     documents = read_part(screened / "kept.parquet")
-    for row, (doc, kind) in enumerate(zip(documents, kinds.tolist(), strict=True)):
+    for row, (doc, kind) in enumerate(zip(documents, kinds, strict=True)):
         if kind < KIN:
             tally.drop(doc := doc.drop(_REASONS[kind], f"of {next(names)}"))
         yield doc, row, kind == KIN
 
 
-def _lot_of(text: str, seed: int) -> int:
+def _lot_of(text: bytes, seed: int) -> int:
     """A random number that belongs to the text, so that moving a file does not change the split."""
-    return int.from_bytes(hashlib.sha256(f"{seed}/{text}".encode()).digest()[:8], "big") >> 1
-
-
-def _sources_of(work: Work, ids: np.ndarray) -> list[str]:
-    sources = np.empty(len(ids), object)
-    for shard, places, rows in rows_by_shard(ids):
-        sources[places] = read_sources(
-            work.folder("screened", shard) / "sources.arrow", rows.tolist()
-        )
-    return sources.tolist()
-
-
-def _repeats(work: Work, shard: int) -> dict[int, set[int]]:
-    """By row, the keys of the paragraphs that it loses."""
-    bounds, repeats = range_of_shard(shard), defaultdict(set)
-    for doc_id, key in read_range(work.files("counted", "repeats.npy"), bounds).T.tolist():
-        repeats[doc_id - bounds.start].add(key)
-    return repeats
+    (digest := hashlib.sha256(f"{seed}/".encode())).update(text)
+    return int.from_bytes(digest.digest()[:8], "big") >> 1
 
 
 def _without(doc: Document, keys: set[int], tally: Tally) -> Document:
-    lines = doc.text.split("\n")
-    gone = {place for place, key in paragraph_keys(lines).items() if key in keys}
-    text = tidied([line for place, line in enumerate(lines) if place not in gone])
+    text, count, first = without_paragraphs(doc.text, doc.source, keys)
     if too_short.rejects(text):
         tally.drop(doc := doc.drop("repeated_paragraphs"))
         return doc
-    tally.show("repeated_paragraph", replace(doc, text=lines[min(gone)]))
-    tally.counts["edits"]["repeated_paragraph"] += len(gone)
+    tally.show("repeated_paragraph", replace(doc, text=first))
+    tally.counts["edits"]["repeated_paragraph"] += count
     return replace(doc, text=text)

@@ -123,11 +123,11 @@ def _check_pictures(spec: DataSpec) -> None:
         next(read_pairs(spec), None)  # an unclear column is asked for now
 
 
-def source_hash(spec: DataSpec) -> str:
+def source_hash(spec: DataSpec, store: Store | None = None) -> str:
     """Of the user's files that the data is made from."""
     if spec.image_size and not _portable_folder(spec):
-        return pictures_hash(spec)
-    return corpus_hash(find_corpora([spec.path, *spec.extra], spec.exclude))
+        return pictures_hash(spec, store)
+    return corpus_hash(find_corpora([spec.path, *spec.extra], spec.exclude), store)
 
 
 def _portable_folder(spec: DataSpec) -> Path | None:
@@ -187,7 +187,7 @@ def prepare_data(
 ) -> PreparedData:
     check_data(spec)
     if folder := _portable_folder(spec):
-        return _from_portable(spec, folder, exam, out, sink)
+        return _from_portable(spec, folder, store, exam, out, sink)
     files = {"path", "extra", "tokenizer", "sensitive_words", "classifier"}
     unset = [] if spec.encoding else ["encoding"]  # so that the first release's keys still hold
     unset += [] if spec.image_size else ["image_size", "random_pictures"]
@@ -199,7 +199,7 @@ def prepare_data(
     if spec.image_size:
         given = load_tokenizer(spec.tokenizer) if spec.tokenizer else None
         tokenizer = given and [given.tokenizer.to_str(), given.end_of_text]
-        pictures = spec.path and [pictures_hash(spec), version_of("pillow")]
+        pictures = spec.path and [pictures_hash(spec, store), version_of("pillow")]
         keys, build = [key_of(keys[0], tokenizer, pictures)], partial(build_pictures, spec, given)
     elif spec.source == "random":
         build = partial(build_random, spec)
@@ -212,7 +212,7 @@ def prepare_data(
         corpus = _corpus(spec, spec.path or demo_folder(store, spec.seed) / "corpus")
         given = load_tokenizer(spec.tokenizer) if spec.tokenizer else None
         tokenizer = given and [given.tokenizer.to_str(), given.end_of_text]
-        inputs = (corpus_hash(corpus), tokenizer, files_hashes(spec), exam, sorted(withheld))
+        inputs = (corpus_hash(corpus, store), tokenizer, files_hashes(spec), exam, sorted(withheld))
         keys = [key_of(key, *inputs) for key in keys]
         words = read_words(spec.sensitive_words) if spec.sensitive_words else ()
         rules = Rules(spec, words, exam, withheld)
@@ -241,10 +241,11 @@ def prepare_data(
 
 
 def _from_portable(
-    spec: DataSpec, folder: Path, exam: tuple[Probe, ...], out: Path, sink: Sink
+    spec: DataSpec, folder: Path, store: Store, exam: tuple[Probe, ...], out: Path, sink: Sink
 ) -> PreparedData:
     record = portable.read_portable(folder)
-    portable.verify(folder, {ACCOUNT_FILE, _TOKENIZER_FILE, f"tokens/{INDEX_FILE}", *record.sha256})
+    names = {ACCOUNT_FILE, _TOKENIZER_FILE, f"tokens/{INDEX_FILE}", *record.sha256}
+    portable.verify(folder, names, store)
     shards = TokenIndex.read(folder / "tokens").shards
     if {f"tokens/{shard.file}" for shard in shards} - record.sha256.keys():
         raise portable.damaged(folder, portable.PORTABLE_FILE)

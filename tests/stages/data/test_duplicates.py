@@ -6,7 +6,6 @@ from tokenizers import Tokenizer
 
 from rig.data import json_lines, prose, write_files
 from seatrial.stages.data import corpus as sharding
-from seatrial.stages.data import deduplication
 from seatrial.stages.data.deduplication import signatures_of
 from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.data.stage import prepare_data
@@ -16,8 +15,6 @@ from seatrial.training.dataset import TokenStream
 @pytest.fixture
 def prepare(store, tmp_path, monkeypatch):
     monkeypatch.setattr(sharding, "SHARD_BYTES", 2**15)
-    monkeypatch.setattr(sharding, "_BYTES_A_READ", 1)
-    monkeypatch.setattr(deduplication, "KEYS_A_PARTITION", 2**11)
 
     def run(texts, **changes):
         corpus = write_files(tmp_path / "c", {"x.jsonl": json_lines(texts)})

@@ -15,7 +15,7 @@ from seatrial.core.errors import BadInput
 from seatrial.core.store import Store
 from seatrial.core.updates import Progress
 from seatrial.flows.servers import free_port
-from seatrial.stages.data import corpus, deduplication
+from seatrial.stages.data import corpus
 from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.data.stage import prepare_data
 
@@ -51,8 +51,6 @@ def alone(spec, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _small_shards(alone, monkeypatch):
     monkeypatch.setattr(corpus, "SHARD_BYTES", SMALL_SHARD_BYTES)
-    monkeypatch.setattr(corpus, "_BYTES_A_READ", 1)
-    monkeypatch.setattr(deduplication, "KEYS_A_PARTITION", 2**13)
 
 
 def test_dask_outlives_a_worker(spec, alone, tmp_path):
@@ -78,7 +76,10 @@ def test_a_scheduler_that_does_not_answer_is_bad_input(spec, tmp_path, monkeypat
 
 def test_a_killed_run_leaves_no_process_and_redoes_only_unfinished_shards(spec, alone, tmp_path):
     def finished():
-        return {file: file.stat().st_mtime_ns for file in tmp_path.glob("*/*/screened/0*/keys.npy")}
+        return {
+            file: file.stat().st_mtime_ns
+            for file in tmp_path.glob("*/*/screened/0*/signatures.bin")
+        }
 
     with subprocess.Popen(preparing(spec.model_copy(update={"workers": 2}), tmp_path)) as process:
         wait_for(finished)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from seatrial.core.errors import BadInput, first_line, suggest
 from seatrial.core.installed import require
 from seatrial.core.messages import tr
-from seatrial.core.store import hashes_of, key_of
+from seatrial.core.store import Store, hashes_of, key_of
 from seatrial.core.text import NotText, read_text
 from seatrial.files.locations import is_visible, locate
 from seatrial.files.tables import TABLE_SUFFIXES, column_name, read_table
@@ -56,9 +56,10 @@ def picture_files(spec: DataSpec) -> tuple[Path, list[Path]]:
     return root, files
 
 
-def pictures_hash(spec: DataSpec) -> str:
+def pictures_hash(spec: DataSpec, store: Store | None = None) -> str:
     root, files = picture_files(spec)
-    return key_of(hashes_of(root, [file.relative_to(root).as_posix() for file in files]))
+    names = [file.relative_to(root).as_posix() for file in files]
+    return key_of((store.digests if store else hashes_of)(root, names))
 
 
 def read_pairs(spec: DataSpec) -> Iterator[Pair]:
