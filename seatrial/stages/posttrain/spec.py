@@ -179,6 +179,6 @@ class PosttrainSpec(Spec):
         for name, part in (("golden", self.golden), ("abilities", self.abilities)):
             if not part.enabled and any(isinstance(value, Path) for _, value in part):
                 raise ValueError(
-                    tr("A file of posttrain.{0} needs posttrain.{0}.enabled=true.", name)
+                    tr("A file of posttrain.{} needs posttrain.{}.enabled=true.", name, name)
                 )
         return self
