@@ -8,7 +8,7 @@ PEERS := $(VENV)/peers
 RELEASE := $(PEERS)/ef4046f
 BENCHMARKS := $(addprefix bench-,demo accept training experts gpu eval data parity memory checks continued screen faults launcher slow-files verdicts import plans calibration goodput scaling forecast)
 
-.PHONY: accept run test suite lint quick messages docs install bench $(BENCHMARKS)
+.PHONY: accept run test suite soak lint quick messages docs install bench $(BENCHMARKS)
 
 run: install  ## the demo trial; add overrides with ARGS="train.lr=3e-3"
 	$(BIN)/seatrial run $(ARGS)
@@ -19,7 +19,10 @@ accept: install  ## judges this machine by an example contract
 test: lint suite  ## everything that CI runs
 
 suite: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not soak" $(ARGS)
+
+soak: install  ## the further cases that CI has no time for
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m soak $(ARGS)
 
 quick: install  ## the tests that are not marked slow
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import settings
 
 from rig.jobs import write_tokens
 from rig.trials import planted_backend
+from seatrial.core.lifeline import collect_seldom
 from seatrial.core.store import Store
 from seatrial.flows import NO_TELEMETRY
 from seatrial.launch.nodes import kept_warm
@@ -13,6 +15,8 @@ from seatrial.launch.nodes import kept_warm
 os.environ.update(NO_TELEMETRY, OMP_NUM_THREADS="1", SEATRIAL_LANGUAGE="en")
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "SEATRIAL_HOME"):
     os.environ.pop(name, None)
+
+collect_seldom()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -29,6 +33,7 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that neither process is left to finish alone."""
     longest = ("tests/flows/", "tests/training/test_layouts", "tests/launch/")
     items.sort(key=lambda item: not item.nodeid.startswith(longest))
+    gc.freeze()  # else each full collection walks all that the test files imported
 
 
 @pytest.fixture

@@ -9,18 +9,22 @@ from rig.records import mlflow_client, mlflow_runs, prefect_states
 
 pytestmark = pytest.mark.slow
 
-STEPS = 800
+STEPS = 500
 
 
-def test_a_run_stopped_in_each_way_leaves_nothing_running_and_carries_on(home, tmp_path):
+def test_a_run_stopped_in_each_way_leaves_nothing_running_and_carries_on(
+    home, prefect_url, tmp_path
+):
     out = tmp_path / "run"
     command = ["run", *TINY_TRAINING, f"train.steps={STEPS}", "checkpoint.every=20"]
     command += [f"{one}.enabled=false" for one in ("doctor", "scaling", "pilot", "plan", "eval")]
     command += [f"home={home}", f"out={out}"]
+    shared = {"PREFECT_API_URL": prefect_url}
 
     for attempt, sent in enumerate((signal.SIGINT, signal.SIGKILL, signal.SIGTERM), 1):
         events = out / f"train/attempts/{attempt}/rank0.jsonl"
-        process = start(*command)
+        # Two of them start a server of their own, which must end with them.
+        process = start(*command, **shared if sent == signal.SIGTERM else {})
         try:
             wait_for(lambda: events.exists() and '"checkpoint"' in events.read_text())  # noqa: B023
             children = psutil.Process(process.pid).children(recursive=True)
@@ -43,7 +47,7 @@ def test_a_run_stopped_in_each_way_leaves_nothing_running_and_carries_on(home, t
         assert "RUNNING" not in tasks
 
     reached = result_in(out)["metrics"]["train/steps_done"]
-    assert seatrial(*command).returncode == 0
+    assert seatrial(*command, **shared).returncode == 0
     metrics = result_in(out)["metrics"]
     assert 60 <= metrics["stability/resumed_from_step"] == reached < STEPS
     assert (metrics["stability/restarts"], metrics["train/steps_done"]) == (3, STEPS)

@@ -73,7 +73,8 @@ def offered_by(release):
 
 def unpacked(release, root):
     with tarfile.open(release / "stored.tar.xz") as archive:
-        archive.extractall(root, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # new in 3.11.4
+        archive.extractall(root)
     move_root(root, PINNED_ROOT, str(root))
     return root
 

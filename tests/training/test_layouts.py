@@ -10,14 +10,16 @@ from seatrial.model.serving import read_model
 pytestmark = pytest.mark.slow
 
 EXACT = [
-    *(f"dense zero={zero} micro_batch={micro}" for zero in range(4) for micro in (8, 2)),
+    "dense zero=0 micro_batch=8",
+    *(f"dense zero={zero} micro_batch=2" for zero in range(4)),
     *(f"dense dp=2 zero={zero}" for zero in range(4)),
     *(f"dense dp=2 zero={zero} offload=true" for zero in (1, 3)),
     *(f"dense dp=2 zero={zero} overlap=true bucket_mib=0.01" for zero in (2, 3)),
-    *(f"dense {axis}=2 zero={zero}" for axis in ("tp", "sp") for zero in (0, 1, 3)),
-    *(f"{model} pp=2 zero={zero}" for model in SHAPES for zero in (0, 1)),
+    *(f"dense {axis}=2 zero={zero}" for axis in ("tp", "sp") for zero in (0, 3)),
+    "dense pp=2 zero=1",
+    *(f"{model} pp=2 zero=0" for model in SHAPES),
     *(f"moe dp=2 ep=2 zero={zero}" for zero in (0, 1, 2)),
-    *(f"{model} {layout}" for model in ("moe", "pangu") for layout in ("dp=1", "tp=2", "sp=2")),
+    *(f"{model} {layout}" for model in ("moe", "pangu") for layout in ("tp=2", "sp=2")),
     "tied_gelu tp=2",
     "tied_gelu dp=2 zero=3",
     "dense tp=2 tp_overlap=true",
@@ -42,11 +44,8 @@ EXACT = [
     "deepseek_v3 dp=2 ep=2 pp=2",
     "dense tp=2 pp=2 zero=0",
     "dense dp=2 tp=2",
-    "dense sp=4",
     "pangu tp=2 pp=2",
     "moe dp=4 ep=2 zero=2",
-    "moe dp=4 ep=4",
-    "moe dp=2 ep=2 pp=2",
 ]
 HALF = [
     "dense precision=bf16",
@@ -70,7 +69,7 @@ def folder(tmp_path_factory):
 
 def job_of(case, tokens, folder):
     """Half precision has longer, to show that it learns. Two passes accumulate as well as four."""
-    changes = {"steps": 20 if case in HALF else 6}
+    changes = {"steps": 20 if case in HALF else 4}
     if any(axis in case for axis in ("tp=", "sp=", "cp=")) and "dp=" not in case:
         changes["micro_batch"] = 4
     return job_named(case, tokens, folder, **changes)

@@ -13,7 +13,7 @@ from seatrial.stages.train.metrics import final_findings
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("layout", ["dp=1", "dp=2 zero=2"])
+@pytest.mark.parametrize("layout", ["dp=1", pytest.param("dp=2 zero=2", marks=pytest.mark.soak)])
 def test_compiled_blocks_train_what_plain_torch_does(tokens, tmp_path, layout):
     job = job_named(f"dense {layout} compile=true", tokens, tmp_path, steps=8)
     history = run([job], tmp_path)[job.name]

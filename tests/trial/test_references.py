@@ -65,6 +65,7 @@ def test_an_honest_twin_learns_and_passes_on_numerics_alone(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_an_honest_emulated_ascend_passes_in_another_precision_and_layout(tmp_path):
     given = ["workload=moe_30b_tiny", "backend=ascend_sim", "parallel.ep=2"]
     verdict = judged(trained(tmp_path, "run", *given), "moe_30b_tiny")

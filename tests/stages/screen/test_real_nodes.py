@@ -63,7 +63,8 @@ def test_this_machine_passes_and_one_below_its_datasheet_stops_a_trial(command, 
         float(row[x]) > 0 for x in ("matmul", "memory", "collectives", "training", "storage")
     )
 
-    done = command("train", "gated", *TINY_TRAINING, "screen.enabled=true", "device=h100")
+    gate = ("screen.enabled=true", "device=h100", "launcher.ranks_per_node=1")
+    done = command("train", "gated", *TINY_TRAINING, *gate)
     assert (done.returncode, result_in(tmp_path / "gated")["stopped_in"]) == (1, "screen")
     assert "add launcher.exclude=" in done.stderr
     assert not (tmp_path / "gated/train").exists()

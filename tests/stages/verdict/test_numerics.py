@@ -36,7 +36,7 @@ def baseline(home):
     return trained(home, "baseline", *SMALL)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.soak)])
 def test_honest_fp16_passes_against_fp32(home, seed):
     exact = trained(home, f"fp32-{seed}", *SMALL, f"seed={seed}")
     half = trained(home, f"fp16-{seed}", *SMALL, f"seed={seed}", "backend=ascend_sim")
@@ -58,6 +58,7 @@ def test_honest_fp8_passes_and_the_verdict_says_what_its_rounding_hides(home, ba
     assert not any("fp8" in one for one in judge(baseline, baseline, UNTIMED).caveats)
 
 
+@pytest.mark.soak
 def test_an_honest_deep_fp16_run_passes_though_it_breaks_the_2_per_cent_rule(home):
     deep = ["model.hidden=64", "model.layers=24", "train.steps=60", "train.validations=1"]
     deep += ["train.val_sequences=4"]
