@@ -40,6 +40,11 @@ _WAYS = {
 }
 
 PHASES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO"}
+_ABILITIES = {
+    "logic": tr("Held-out loss in logic"),
+    "cognition": tr("Held-out loss in cognition"),
+    "understanding": tr("Held-out loss in understanding"),
+}
 _ACCURACIES = {"reward": "Reward model's accuracy", "preference": "Preference accuracy"}
 
 
@@ -307,7 +312,8 @@ def scores(result: Result) -> Iterator[Figure]:
         ("f1", tr("{} F1", exam), ".1%"),
     ):
         yield from figure(result, f"eval/{name}", label, form)
-    shares = ", ".join(f"{letter} {{eval/chosen/{letter}:.0%}}" for letter in "ABCD")
+    chosen = [name for name in result.metrics if name.startswith("eval/chosen/")]
+    shares = ", ".join(f"{x} {{eval/chosen/{x}:.0%}}" for x in [n[-1] for n in chosen] or "ABCD")
     letters = tr(
         "chosen: {}; the letters have {} of the probability", shares, "{eval/letter_mass:.0%}"
     )
@@ -335,6 +341,7 @@ def _accuracies(result: Result, exam: str) -> Iterator[Figure]:
     }
     for name in (name for name in ways if name in metrics):
         low, high, chance = metrics[f"{name}_low"], metrics[f"{name}_high"], metrics["eval/chance"]
+        chance = metrics.get(name.replace("accuracy", "chance"), chance)
         verdict = (
             tr("above chance") if low > chance
             else tr("below chance") if high < chance
@@ -357,6 +364,8 @@ def _accuracies(result: Result, exam: str) -> Iterator[Figure]:
 def posttraining(result: Result) -> Iterator[Figure]:
     made = tr("model-generated, of {} instructions", "{posttrain/synthesis/instructions:,}")
     yield from figure(result, "posttrain/synthesis/kept", "Synthetic samples kept", ",", made)
+    asked = tr("model-labelled, of {} questions", "{posttrain/golden/questions:,}")
+    yield from figure(result, "posttrain/golden/kept", "Answers to golden templates", ",", asked)
     held_out = tr("and {} held out", "{posttrain/sft_held_out:,}")
     yield from figure(result, "posttrain/sft_samples", "SFT samples chosen", ",", held_out)
     picked = tr(
@@ -365,6 +374,11 @@ def posttraining(result: Result) -> Iterator[Figure]:
         "{posttrain/sft_picked_step}",
     )
     yield from figure(result, "posttrain/sft_loss_after", "Held-out SFT loss", ".3f", picked)
+    for ability, label in _ABILITIES.items():
+        own = f"posttrain/abilities/{ability}"
+        slots = (f"{{{own}/{name}}}" for name in ("loss_before:.3f", "kept:,", "samples:,"))
+        note = tr("{} before; {} of {} samples kept", *slots)
+        yield from figure(result, f"{own}/loss_after", label, ".3f", note)
     for name, label in _ACCURACIES.items():
         note = tr("held out; chance is 50%")
         yield from figure(result, f"posttrain/{name}_accuracy", label, ".1%", note)
