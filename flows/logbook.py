@@ -29,7 +29,7 @@ from seatrial.trial.inputs import describe_environment
 from seatrial.trial.spec import Request, Stage
 
 _TIMED = ("screen", "doctor", "plan", "train", "posttrain", "speedup")
-_HURRIED_SECONDS = 10
+_HURRIED_SECONDS, _SETTLING_SECONDS = 10, 2
 
 
 class Logbook:
@@ -73,6 +73,9 @@ class Logbook:
         self._tracker.describe(self._path, self._settings(name), {})
         if name == "train" and self.spec.plan.choose:  # the layout is settled only now
             self._tracker.describe((), self._settings(None), {})
+        if name in _TIMED and self.spec.cluster.is_this_machine:
+            # A sweep leaves MLflow seconds of work, which would take a core from what is timed.
+            self._tracker.flush(_SETTLING_SECONDS)
         with self._turn(name), self._display.stage(name):
             began = time.perf_counter()
             yield self.request.out / name
