@@ -54,6 +54,8 @@ class Account(Record):
     samples: dict[str, list[Sample]] = {}
     """By reason, the first few that were dropped."""
     edits: dict[str, int] = {}
+    notes: dict[str, int] = {}
+    """By kind, what reading left out of documents, changed or guessed."""
     exam_questions: int = 0
     questions_found: list[str] = []
     contaminated: int = 0

@@ -10,8 +10,17 @@ KINDS = {
     **dict.fromkeys(("jsonl", "ndjson"), "json_lines"),
     **dict.fromkeys(("csv", "tsv"), "csv"),
     **dict.fromkeys(("warc", "wet"), "warc"),
+    **dict.fromkeys(("tar", "tgz"), "tar"),
     **{name: name for name in ("json", "parquet", "pdf", "docx")},
 }
+# Read as plain text. They are not fetched from the hub, where a script is a data set's loader.
+SOURCE_CODE = frozenset(
+    (
+        *("py", "pyi", "c", "h", "cc", "cpp", "hpp", "cu", "cs", "java", "kt", "scala", "go", "rs"),
+        *("js", "jsx", "ts", "tsx", "php", "rb", "swift", "lua", "pl", "r", "jl", "sh", "sql"),
+        *("tex", "rst", "adoc", "mdx"),
+    )
+)
 COMPRESSIONS = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
 
 MAX_DOCUMENT_MIB = 64
@@ -53,7 +62,17 @@ class CorpusFile:
     @property
     def compression(self) -> str | None:
         ending = self.source.lower().rpartition(".")[2]
-        return ending if ending in COMPRESSIONS else None
+        return "gz" if ending == "tgz" else ending if ending in COMPRESSIONS else None
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Something that a reader left out of a document, changed or guessed."""
+
+    kind: str
+    """A key of `notes.described()`."""
+    example: str
+    count: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +85,7 @@ class Document:
     detail: str = ""
     field: str | None = None
     """Of the record that it came from."""
+    notes: tuple[Note, ...] = ()
 
     def drop(self, reason: str, detail: str = "") -> "Document":
         return replace(self, dropped=reason, detail=detail)
@@ -75,6 +95,10 @@ def kind_of(name: str) -> str | None:
     _, *endings = name.lower().rpartition("/")[2].split(".")
     if endings and endings[-1] in COMPRESSIONS:
         endings.pop()
+    if endings and endings[-1] in SOURCE_CODE:
+        # A browser saves a page's scripts in a folder beside it.
+        is_of_a_page = endings[-1] == "js" and ("min" in endings or "_files/" in name)
+        return None if is_of_a_page else "plain"
     return KINDS.get(endings[-1]) if endings else None
 
 

@@ -6,25 +6,33 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain, tee
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from tokenizers import Encoding, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from seatrial.core.errors import BadInput
+from seatrial.core.messages import tr
 from seatrial.core.store import key_of
 from seatrial.core.writing import sha256_of
 from seatrial.files.locations import locate
 from seatrial.stages.data.account import Tally
-from seatrial.stages.data.documents import Document
+from seatrial.stages.data.documents import Document, Note
+from seatrial.stages.data.notes import count_note
 from seatrial.stages.data.parts import Work, batches_of, read_part
 from seatrial.training.dataset import Shard, Split, TokenIndex
 
 END_OF_TEXT = "<|endoftext|>"
-_USUAL_ENDS = (END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
+_USUAL_ENDS = (
+    *(END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[SEP]"),
+    *("<｜end▁of▁sentence｜>", "<_end>", "[EOS]"),  # DeepSeek's, TeleChat's and Kimi's
+)
+# A chat model's `eos_token` is often one of these, which never ended a document in its training.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<|end|>", "<|return|>")
 # Words, single digits, runs of punctuation, and space. A run of letters is cut at 24, because
 # merging costs the square of its length and unpunctuated Chinese can run on for pages.
 _PIECE = r" ?[\p{L}\p{M}]{1,24}|\p{N}| ?[^\s\p{L}\p{M}\p{N}]{1,24}|\s{1,24}(?!\S)|\s"
@@ -43,6 +51,8 @@ _WINDOW_CHARS, _WIDEST_WINDOW_CHARS, _MARGIN_TOKENS = 2**16, 2**20, 256
 class Vocabulary:
     tokenizer: Tokenizer
     end_of_text: str
+    doubt: str = ""
+    """A notice, if the end mark is not the one that the tokenizer's files name."""
 
     @property
     def size(self) -> int:
@@ -64,8 +74,23 @@ class Vocabulary:
             is_short = len(text) <= _WINDOW_CHARS
             for piece in [next(encodings).ids] if is_short else _windows(self.tokenizer, text):
                 ids.extend(piece)
+            if end in ids and self.end_of_text in text:
+                ids = self._spelt_out(ids, end)
             ids.append(end)
             yield np.frombuffer(ids, np.uint32)
+
+    def _spelt_out(self, ids: "array[int]", end: int) -> "array[int]":
+        """A SentencePiece model has the mark among its own pieces, and finds it in any text."""
+        halves = (self.end_of_text[:1], self.end_of_text[1:])
+        spelt = [one.id for half in halves for one in self.tokenizer.model.tokenize(half)]
+        return array("I", chain.from_iterable(spelt if one == end else [one] for one in ids))
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The id that stands for text with no token, unless it is the end mark's too."""
+        model = json.loads(self.tokenizer.to_str())["model"]
+        unknown = model.get("unk_id", self.tokenizer.token_to_id(model.get("unk_token") or ""))
+        return None if unknown == self.tokenizer.token_to_id(self.end_of_text) else unknown
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
@@ -132,7 +157,9 @@ def train_tokenizer(texts: Iterable[str], vocab: int) -> Vocabulary:
 
 
 def load_tokenizer(given: str) -> Vocabulary:
-    path = locate(given, "data.tokenizer", ["tokenizer.json", "tokenizer_config.json"])
+    path = locate(
+        given, "data.tokenizer", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+    )
     file = path / "tokenizer.json" if path.is_dir() else path
     try:
         tokenizer = Tokenizer.from_str(file.read_text("utf-8-sig"))
@@ -148,18 +175,43 @@ def load_tokenizer(given: str) -> Vocabulary:
     tokenizer.post_processor = None
     if isinstance(tokenizer.model, models.BPE):
         tokenizer.model.dropout = None  # it would give other tokens each time
-    ends = (end for end in _USUAL_ENDS if tokenizer.token_to_id(end) is not None)
-    end = _configured_end(file.with_name("tokenizer_config.json")) or next(ends, END_OF_TEXT)
+    end, doubt = _end_mark(tokenizer, file.parent)
     tokenizer.add_special_tokens([end])
-    return Vocabulary(tokenizer, end)
+    return Vocabulary(tokenizer, end, doubt)
 
 
-def _configured_end(config: Path) -> str | None:
+def _end_mark(tokenizer: Tokenizer, folder: Path) -> tuple[str, str]:
+    """The token that ends a document, and a notice if that was a choice."""
+    config = _json_in(folder / "special_tokens_map.json") | _json_in(
+        folder / "tokenizer_config.json"
+    )
+    named = config.get("eos_token")
+    named = named.get("content") if isinstance(named, dict) else named
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    ends = [end for end in _USUAL_ENDS if tokenizer.token_to_id(end) is not None]
+    usual = min(ends, key=lambda end: end not in added, default=None)
+    is_for_chat = config.get("chat_template") or (folder / "chat_template.jinja").exists()
+    if named in _TURN_ENDS and is_for_chat and usual in added:
+        return str(usual), tr(
+            "The tokenizer's eos_token, {}, ends a turn of a chat. Documents end with {} instead.",
+            named,
+            usual,
+        )
+    end = named if named and isinstance(named, str) else usual or END_OF_TEXT
+    if tokenizer.token_to_id(end) is not None:
+        return end, ""
+    return end, tr(
+        "The tokenizer has no known end-of-text token, so {} was added. If it has one, name it as "
+        "eos_token in a tokenizer_config.json beside it.",
+        end,
+    )
+
+
+def _json_in(file: Path) -> dict[str, Any]:
     try:
-        end = json.loads(config.read_bytes())["eos_token"]
-        return end["content"] if isinstance(end, dict) else end
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 class ShardWriter:
@@ -236,6 +288,9 @@ def tokenise_shard(work: Work, cuts: Cuts, shard: int, out: Path) -> None:
         for ids in vocabulary.arrays([doc.text for doc in batch]):
             doc, split, _ = next(splits)
             grouped[split, doc.domain].append(ids)
+            if vocabulary.unknown is not None and (lost := (ids == vocabulary.unknown).sum()):
+                name = vocabulary.tokenizer.id_to_token(vocabulary.unknown)
+                count_note(tally, doc, Note("unknown_tokens", name, int(lost)))
             tally.counts["held_out"][doc.domain] += split == "val"
             held_out += [doc.source] * (split == "val")
         for (split, domain), arrays in grouped.items():
@@ -254,7 +309,10 @@ def join_tokens(work: Work, vocab: int, folder: Path) -> TokenIndex:
         for tokens in work.files("tokenised", "tokens")
         for shard in TokenIndex.read(tokens).shards
     ]
-    for domain, split, file in sorted(parts, key=lambda part: part[:2]):
+    # The files at the corpus's top come first. Their domain is named after its folder, whose name
+    # may be another on another machine, and so must not decide the order.
+    first = parts[0][0] if parts else ""
+    for domain, split, file in sorted(parts, key=lambda part: (part[0] != first, *part[:2])):
         writer.add(split, domain, np.fromfile(file, TokenIndex.dtype_for(vocab)))
     return writer.finish()
 

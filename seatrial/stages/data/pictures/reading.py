@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,17 +18,13 @@ from seatrial.core.messages import tr
 from seatrial.core.store import Store, hashes_of, key_of
 from seatrial.core.text import NotText, read_text
 from seatrial.files.locations import is_visible, locate
+from seatrial.files.names import columns_of, spelling
 from seatrial.files.tables import TABLE_SUFFIXES, column_name, read_table
 from seatrial.stages.data.spec import DataSpec
 
 MAX_PIXELS, MAX_PICTURE_MIB = 2**26, 64
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-_PICTURE_COLUMNS = (
-    *("image", "file_name", "filename", "image_path", "filepath", "picture", "img", "jpg", "png"),
-    *("file", "path", "图片", "图像", "文件名"),
-)
-_CAPTION_WORDS = ("caption", "text", "txt", "description", "描述", "说明", "文本")
 _ROWS_A_BATCH = 64
 
 
@@ -46,7 +43,7 @@ def picture_files(spec: DataSpec) -> tuple[Path, list[Path]]:
     if place.suffix.lower() == ".parquet":
         return root, [place]
     files = []
-    for file in sorted(root.rglob("*")):
+    for file in sorted(root.rglob("*"), key=lambda file: Path(_plain(file)).parts):
         name, suffix = file.relative_to(root), file.suffix.lower()
         is_wanted = suffix in _SUFFIXES or file == place
         is_wanted |= place == root and suffix in (*TABLE_SUFFIXES, ".txt")
@@ -75,7 +72,7 @@ def read_pairs(spec: DataSpec) -> Iterator[Pair]:
             ".txt beside each picture, or Parquet files that hold both.",
             spec.path,
         )
-    unused, listed = dict.fromkeys(pictures), {os.path.normpath(one): one for one in pictures}
+    unused, listed = dict.fromkeys(pictures), {_plain(one): one for one in pictures}
     for picture, text in beside.items():
         del unused[picture]
         yield Pair(picture.relative_to(root).as_posix(), picture, _text_of(text))
@@ -119,6 +116,11 @@ def pixels_of(pair: Pair, size: int) -> NDArray[np.uint8] | str:
         return first_line(error)
 
 
+def _plain(path: Path) -> str:
+    """macOS decomposes the accents of a file's name, and not those in the table that names it."""
+    return normalize("NFC", os.path.normpath(path))
+
+
 def _text_of(file: Path) -> str:
     try:
         return read_text(file).strip() if file.stat().st_size < MAX_PICTURE_MIB << 20 else ""
@@ -129,7 +131,7 @@ def _text_of(file: Path) -> str:
 def _named(name: object, table: Path, root: Path, listed: Mapping[str, Path]) -> Path | None:
     """Only a file that was listed, so that a table reaches nothing outside the folder."""
     typed = str(name).strip().replace("\\", "/")
-    tried = (os.path.normpath(one / typed) for one in (table.parent, root, root / "images"))
+    tried = (_plain(one / typed) for one in (table.parent, root, root / "images"))
     return next((listed[path] for path in tried if path in listed), None)
 
 
@@ -138,7 +140,7 @@ def _rows_of(table: Path, key: str | None) -> Iterator[tuple[str, Any, Any]]:
     if table.suffix.lower() == ".parquet":
         yield from _parquet_rows(table, key)
         return
-    rows = read_table(table, ["image"], dict.fromkeys(_PICTURE_COLUMNS, "image"))
+    rows = read_table(table, ["image"], dict.fromkeys(_names_of("image"), "image"))
     names = [*{name: None for row in rows for name in (*row.cells, *row.nested)}]
     picture, caption = _columns(table, names, key) if rows else ("", "")
     for row in rows:
@@ -164,16 +166,21 @@ def _parquet_rows(table: Path, key: str | None) -> Iterator[tuple[str, Any, Any]
         raise BadInput("{} cannot be read as Parquet: {}", table, error) from None
 
 
+def _names_of(ours: str) -> list[str]:
+    return [name for name, own in columns_of("pictures").items() if own == ours]
+
+
 def _columns(table: Path, names: Sequence[str], key: str | None) -> tuple[str, str]:
-    if not (picture := next((name for name in _PICTURE_COLUMNS if name in names), None)):
+    spelt, words = {spelling(name): name for name in reversed(names)}, _names_of("caption")
+    if not (picture := next((spelt[name] for name in _names_of("image") if name in spelt), None)):
         raise BadInput("{} has no header with the columns {}. Add one.", table, "image")
     others = [name for name in names if name != picture]
     if key:
         if column_name(key) not in others:
             raise BadInput("{} has no column {}. {}", table, key, suggest(key, others))
         return picture, column_name(key)
-    exact = [name for name in others if name in _CAPTION_WORDS]
-    likely = exact or [name for name in others if any(word in name for word in _CAPTION_WORDS)]
+    exact = [name for name in others if spelling(name) in words]
+    likely = exact or [name for name in others if any(word in name for word in words)]
     if len(likely) != 1:
         raise BadInput(
             "It is not clear which column of {} holds the captions. Set data.text_key to one of: "

@@ -4,12 +4,16 @@ import errno
 import importlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 
 from seatrial.core.errors import BadInput, RunFailed
-from seatrial.stages.data.documents import CorpusFile, Document, Unreadable
+from seatrial.stages.data.documents import CorpusFile, Document, Note, Unreadable
 from seatrial.stages.data.readers.fields import documents_of
 from seatrial.stages.data.readers.json_lines import is_indented
+from seatrial.stages.data.readers.tar import documents_in_tar
 from seatrial.stages.data.streams import Opener
+
+_DAMAGE = "unknown_characters"
 
 
 def read_documents(files: Iterable[CorpusFile], text_keys: Mapping[str, str]) -> Iterator[Document]:
@@ -17,7 +21,8 @@ def read_documents(files: Iterable[CorpusFile], text_keys: Mapping[str, str]) ->
     with closing(Opener()) as opener:
         for file in files:
             try:
-                yield from _read(file, opener, text_keys.get(file.domain) or text_keys.get("*"))
+                key = text_keys.get(file.domain) or text_keys.get("*")
+                yield from map(_with_damage_noted, _read(file, opener, key))
             except (BadInput, MemoryError):
                 raise
             except Exception as error:  # each parser has its own
@@ -35,11 +40,22 @@ def read_documents(files: Iterable[CorpusFile], text_keys: Mapping[str, str]) ->
 def _read(file: CorpusFile, opener: Opener, text_key: str | None) -> Iterator[Document]:
     if file.kind is None:
         raise Unreadable("it is a zip within a zip" if file.member else "it is not a whole zip")
+    if file.kind == "tar":
+        return documents_in_tar(
+            file, opener, lambda one: read_documents([one], {"*": text_key or ""})
+        )
     is_misnamed = file.kind == "json_lines" and not file.span and is_indented(file, opener)
     reader = importlib.import_module(f"{__name__}.{'json' if is_misnamed else file.kind}")
     if hasattr(reader, "records"):
         return documents_of(file, lambda part: reader.records(part, opener), text_key)
     return reader.documents(file, opener)
+
+
+def _with_damage_noted(doc: Document) -> Document:
+    if (at := doc.text.find("\ufffd")) < 0 or any(n.kind == _DAMAGE for n in doc.notes):
+        return doc
+    note = Note(_DAMAGE, f"character {at + 1}", doc.text.count("\ufffd"))
+    return replace(doc, notes=(*doc.notes, note))
 
 
 def _is_passing(error: Exception) -> bool:

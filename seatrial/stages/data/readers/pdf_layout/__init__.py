@@ -1,0 +1,1 @@
+"""Finds a PDF's lines, columns, tables and paragraphs from where its characters stand."""
