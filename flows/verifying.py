@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from seatrial.compose.spec import compose, key_of_override
-from seatrial.core.errors import BadInput, first_line
+from seatrial.core.errors import BadInput, NewerFormat, first_line
 from seatrial.core.installed import version_of
 from seatrial.core.messages import localized, message_of, tr
 from seatrial.core.results import RESULT_FILE, Language, Result
@@ -51,7 +51,6 @@ from seatrial.trial.inputs import git_commit, possible_shapes
 # Another numpy or processor may sum in another order.
 _TOLERANCE, _NEAR_ZERO = 1e-6, 1e-9
 _MOST_PRINTED = 20
-_NEWER_FORMAT = "{} has a newer format. Upgrade seatrial."
 _FACTS = (
     *("verdict", "cluster", "buyer", "vendor", "devices"),
     *("began", "ended", "seatrial", "contract_sha256"),
@@ -212,9 +211,9 @@ def _judge_again(folder: Path, found: _Verification) -> list[str]:
             return other
         found.acceptance = fresh
         as_written = json.loads((folder / VERDICT_FILE).read_bytes())
+    except NewerFormat:
+        raise
     except BadInput as error:
-        if getattr(message_of(error), "id", "") == _NEWER_FORMAT:
-            raise
         return [tr("It cannot be judged again: {}", message_of(error))]
     except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
         return [tr("It cannot be judged again: {}", shown(first_line(error)))]

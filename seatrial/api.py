@@ -91,7 +91,7 @@ def load(folder: Folder) -> Run:
 
 def redraw(folder: Folder, *overrides: str) -> Path:
     """Draws a run's or a verdict's page again, and returns its file."""
-    from seatrial.report.summary import REPORT_FILE
+    from seatrial.core.results import REPORT_FILE
 
     _call("report", str(path := _path(folder)), *_checked(overrides))
     return path / REPORT_FILE

@@ -22,6 +22,10 @@ class BadInput(SeatrialError):
     exit_status = 2
 
 
+class NewerFormat(BadInput):
+    """A later release wrote the file, which may be quite sound."""
+
+
 class RunFailed(SeatrialError):
     """The input was acceptable, but the work could not be finished."""
 
@@ -47,6 +51,14 @@ def first_line(error: BaseException) -> str:
     """The first line of a library's error, or its type if it has no text."""
     line = next(iter(str(error).strip().splitlines()), type(error).__name__)
     return message_of(error) if line == str(error) else line
+
+
+def refuse_newer_format(error: Exception, file: object) -> None:
+    """Raises if reading a stored record failed on its `format`."""
+    from pydantic import ValidationError  # `--help` imports this module, and must be quick
+
+    if isinstance(error, ValidationError) and error.errors()[0]["loc"] == ("format",):
+        raise NewerFormat("{} has a newer format. Upgrade seatrial.", file) from None
 
 
 def reason_of(problem: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, refuse_newer_format
 from seatrial.core.secrets import redacted
 from seatrial.core.spec import Record, Translatable, WithMessages
 from seatrial.core.text import NotText, read_text
@@ -20,6 +20,7 @@ Status = Literal["ok", "failed", "diverged", "interrupted"]
 Origin = Literal["user", "preset", "recipe", "sweep", "pilot", "plan", "budget", "default"]
 
 RESULT_FILE = "result.json"
+REPORT_FILE = "report.html"
 CONFIG_FILE = "config.yaml"
 RECIPE_FILE = "train/recipe.json"
 
@@ -99,8 +100,7 @@ class Result(WithMessages):
                 error.strerror,
             ) from None
         except (ValidationError, NotText) as error:
-            if isinstance(error, ValidationError) and error.errors()[0]["loc"] == ("format",):
-                raise BadInput("{} has a newer format. Upgrade seatrial.", path) from None
+            refuse_newer_format(error, path)
             raise BadInput("{} is damaged, or is not a result of seatrial.", path) from None
 
     def write(self, folder: Path) -> None:

@@ -9,8 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from seatrial.core.messages import localized, ngettext, tr
+from seatrial.core.results import REPORT_FILE
 from seatrial.report.clauses import BLANK, ClauseRow, answer_sentence, departures, row_of
-from seatrial.report.summary import REPORT_FILE, plain_console, print_wrapped
+from seatrial.report.summary import plain_console, print_wrapped
 from seatrial.report.terminal import duration
 from seatrial.stages.acceptance.record import Acceptance, Agenda
 

@@ -57,6 +57,13 @@ def figure(
         )
 
 
+def abbreviated(count: float) -> str:
+    """Such as 300B, as an override takes it."""
+    count = float(f"{count:.3g}")
+    power = min(4, int(math.log10(max(1, count))) // 3)
+    return f"{count / 1000**power:g}{' KMBT'[power]}".strip()
+
+
 def shown(result: Result, name: str, form: str) -> str:
     if form == KNOWN:
         return known(result.metrics[name], _ends(result, name))[0]

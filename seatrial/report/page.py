@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from seatrial.core.errors import BadInput
 from seatrial.core.readings import Readings
-from seatrial.core.results import Language, Result
+from seatrial.core.results import REPORT_FILE, Language, Result
 from seatrial.core.writing import write_atomically
 from seatrial.evaluation.metrics import Score, SubjectScore, over_questions
 from seatrial.report import figures
@@ -26,7 +26,6 @@ from seatrial.report.plan_figures import plan_figures
 from seatrial.report.rendering import can_draw, render
 from seatrial.report.screen import screen_figures, status_of
 from seatrial.report.screen_pictures import pictures_of
-from seatrial.report.summary import REPORT_FILE
 from seatrial.stages.data.account import Account
 from seatrial.stages.importing.record import RECORD, Imported
 from seatrial.stages.pilot.record import PilotRecord

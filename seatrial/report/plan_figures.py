@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from seatrial.core.messages import tr
 from seatrial.core.results import Result
-from seatrial.report.formatting import KNOWN, Figure, figure, known
+from seatrial.report.formatting import KNOWN, Figure, abbreviated, figure, known
 
 
 def plan_figures(result: Result) -> Iterator[Figure]:
@@ -42,7 +42,8 @@ def plan_figures(result: Result) -> Iterator[Figure]:
 
 def _budget(result: Result) -> Iterator[Figure]:
     metrics = result.metrics
-    yield from figure(result, "plan/days", "Days", KNOWN, tr("for {} tokens", "{plan/tokens:.3g}"))
+    tokens = tr("for {} tokens", abbreviated(metrics.get("plan/tokens", 0)))
+    yield from figure(result, "plan/days", "Days", KNOWN, tokens)
     failures = tr("about {} failures", known(metrics.get("plan/failures", 0))[0])
     yield from figure(result, "plan/goodput", "Goodput", ".1%", failures)
     seconds = metrics.get("plan/checkpoint_seconds")

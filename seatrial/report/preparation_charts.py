@@ -15,6 +15,7 @@ from seatrial.core.readings import Readings
 from seatrial.core.results import Result
 from seatrial.report.charts import INK, MEASURED, MODELLED, Chart, axes_of, cross_out
 from seatrial.report.evidence import Columns
+from seatrial.report.formatting import abbreviated
 from seatrial.stages.importing.record import Bandwidths
 from seatrial.stages.pilot.record import MixPath, PilotRecord
 from seatrial.stages.plan.stage import WHAT_IFS, Plan
@@ -105,7 +106,7 @@ def _by_size(points: Columns, law: Law | None, metrics: Mapping[str, float]) -> 
             if law:
                 curve = law.losses(size + 0 * span, span, metrics.get("data/train_tokens"))
                 axes.plot(span, curve, "--", c=colour, lw=1)
-            label = _short(size)
+            label = abbreviated(size)
             if "hidden" in points:
                 label = chart.label(tr("width {:.0f}", points["hidden"][rows][0]))
             axes.plot(
@@ -199,13 +200,8 @@ def _counts_on_x(axes: Axes) -> None:
     axes.set_xscale("log")
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
-    axes.xaxis.set_major_formatter(lambda value, _: _short(value))
+    axes.xaxis.set_major_formatter(lambda value, _: abbreviated(value))
     axes.xaxis.set_minor_formatter(NullFormatter())
-
-
-def _short(count: float) -> str:
-    power = int(np.clip(np.log10(count) // 3, 0, 4))
-    return f"{count / 1000**power:.3g}{' KMBT'[power]}".strip()
 
 
 def pilot_charts(runs: Columns | None, record: PilotRecord | None) -> Iterator[Chart]:

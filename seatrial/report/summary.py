@@ -12,7 +12,7 @@ from rich.text import Text
 
 from seatrial.core.errors import BadInput
 from seatrial.core.messages import localized, tr
-from seatrial.core.results import RESULT_FILE, Result
+from seatrial.core.results import REPORT_FILE, RESULT_FILE, Result
 from seatrial.core.shape import Shape
 from seatrial.core.spec import flattened
 from seatrial.distributed.layout import Layout, check_layout
@@ -25,7 +25,6 @@ from seatrial.report.terminal import number
 from seatrial.stages.screen.record import Screen
 from seatrial.stages.verdict.record import Verdict
 
-REPORT_FILE = "report.html"
 _WIDTH, _LEAST_ROOM = 100, 24
 _CLAUSE = re.compile(r".+?(?:[.;:,] |[。；：，]|$)", re.DOTALL)
 # Chinese may break after any character, but not in a path or before its punctuation.

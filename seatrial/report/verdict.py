@@ -9,11 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from seatrial.core.messages import localized, tr
-from seatrial.core.results import Language, Result
+from seatrial.core.results import REPORT_FILE, Language, Result
 from seatrial.core.secrets import redact
 from seatrial.core.writing import write_atomically
 from seatrial.report.figures import headline_figures
-from seatrial.report.summary import REPORT_FILE, plain_console
+from seatrial.report.summary import plain_console
 from seatrial.stages.verdict.record import VERDICT_FILE, Check, Row, Side, Verdict
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "not judged": "dim"}

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from seatrial.checkpoint.tiers import TIERS_FILE
 from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
-from seatrial.core.results import CONFIG_FILE, RECIPE_FILE, RESULT_FILE, Result
+from seatrial.core.results import CONFIG_FILE, RECIPE_FILE, REPORT_FILE, RESULT_FILE, Result
 from seatrial.core.secrets import redacted
 from seatrial.core.spec import Record
 from seatrial.core.store import key_of
@@ -75,7 +75,7 @@ _SPEED_KEYS = (
 )
 
 _OUR_FOLDERS = get_args(Stage)
-_OUR_FILES = (RESULT_FILE, CONFIG_FILE, "report.html")
+_OUR_FILES = (RESULT_FILE, CONFIG_FILE, REPORT_FILE)
 
 
 class RunIdentity(Record):
@@ -187,8 +187,8 @@ def open_run_folder(request: Request) -> Iterator[str]:
         verdict = request.out / VERDICT_FOLDER / VERDICT_FILE
         if verdict.exists():  # an earlier attempt's
             verdict.unlink()
-            verdict.with_name("report.html").unlink(missing_ok=True)
-        (request.out / "report.html").unlink(missing_ok=True)
+            verdict.with_name(REPORT_FILE).unlink(missing_ok=True)
+        (request.out / REPORT_FILE).unlink(missing_ok=True)
         write_atomically(request.out / IDENTITY_FILE, identity.model_dump_json(indent=1))
         write_atomically(request.out / CONFIG_FILE, request.spec.to_yaml())
         yield identity.id

@@ -17,12 +17,12 @@ from pathlib import Path, PurePosixPath
 
 from seatrial.core.errors import BadInput, first_line
 from seatrial.core.messages import tr
+from seatrial.core.results import REPORT_FILE
 from seatrial.core.writing import draft_of, sha256_of
 from seatrial.stages.acceptance.evidence import is_inside
 from seatrial.stages.acceptance.record import AGENDA_FILE
 
 CHECKSUM_FILE = "SHA256SUMS"
-CERTIFICATE_FILE = "report.html"
 SIGNATURES_FOLDER = "signatures"
 MOST_UNPACKED_GIB = 16
 MOST_FILES = 100_000
@@ -76,7 +76,7 @@ def is_pack(folder: Path) -> bool:
 
 def evidence_digest(folder: Path) -> str:
     """The SHA-256 of the checksum file without the certificate's line, since that prints it."""
-    names = (name for name in Contents.of(folder).files if name != CERTIFICATE_FILE)
+    names = (name for name in Contents.of(folder).files if name != REPORT_FILE)
     return hashlib.sha256(_listing({name: sha256_of(folder / name) for name in names})).hexdigest()
 
 

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 from pydantic import ValidationError
 
 from seatrial.backends.counters.record import Counters
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, refuse_newer_format
 from seatrial.core.results import Basis, Status
 from seatrial.core.spec import Record, Translatable, WithMessages
 from seatrial.stages.importing.record import Workload
@@ -216,6 +216,5 @@ def _read(kind: type[_Stored], file: Path) -> _Stored:
     try:
         return kind.model_validate_json(file.read_bytes())
     except (OSError, ValidationError) as error:
-        if isinstance(error, ValidationError) and error.errors()[0]["loc"] == ("format",):
-            raise BadInput("{} has a newer format. Upgrade seatrial.", file) from None
+        refuse_newer_format(error, file)
         raise BadInput("{} is missing or damaged. Copy the whole of the pack.", file) from None

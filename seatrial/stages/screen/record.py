@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from seatrial.backends.counters.record import Counters
-from seatrial.core.errors import BadInput
+from seatrial.core.errors import BadInput, refuse_newer_format
 from seatrial.core.messages import tr
 from seatrial.core.results import Result
 from seatrial.core.spec import Precision, Record, Translatable, WithMessages
@@ -123,12 +123,12 @@ class Screen(WithMessages):
 
     @classmethod
     def of_run(cls, folder: Path) -> "Screen":
+        file = folder
         try:
-            file = folder / Result.read(folder).files["screen/screen"]
+            file /= Result.read(folder).files["screen/screen"]
             return cls.model_validate_json(file.read_bytes())
         except (KeyError, OSError, ValidationError) as error:
-            if isinstance(error, ValidationError) and error.errors()[0]["loc"] == ("format",):
-                raise BadInput("{} has a newer format. Upgrade seatrial.", file) from None
+            refuse_newer_format(error, file)
             raise BadInput("{} holds no finished screen. Give the folder of one.", folder) from None
 
     def having(self, outcome: Outcome) -> list[Node]:
