@@ -153,7 +153,7 @@ def _tell_of_methods(
             reply.reason,
         )
     text = tr(
-        "The served model answered {:,} questions by log-probabilities and {:,} by its text.",
+        "The served model's answers: {:,} by log-probabilities, and {:,} by generated text.",
         methods["logprobs"],
         methods["generated"],
     )
@@ -363,7 +363,8 @@ class _Sitting:
 
 def _parted(item: Item) -> tuple[str, dict[str, str]]:
     """What all its labels' texts begin with, and how each goes on."""
-    stem = commonprefix(list(item.texts.values())).rstrip(" ")
-    return stem, {
-        label: text[len(stem) :].strip().rstrip("。.") for label, text in item.texts.items()
-    }
+    stem = commonprefix(list(item.texts.values()))
+    texts = {label: text.rstrip("。. \n") for label, text in item.texts.items()}
+    # One label may be the beginning of another, and the model must write some of each.
+    stem = stem[: min(map(len, texts.values())) - 1].rstrip(" ")
+    return stem, {label: text[len(stem) :].lstrip() for label, text in texts.items()}
