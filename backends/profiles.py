@@ -1,6 +1,7 @@
 """Device profiles: plain data, so that hardware which is not here can be planned for."""
 
 import re
+from collections.abc import Iterator
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -10,13 +11,28 @@ import yaml
 from pydantic import BeforeValidator, Field, ValidationError
 
 from seatrial.core.errors import BadInput, suggest
-from seatrial.core.messages import tr
+from seatrial.core.messages import edited, message_of, tr
 from seatrial.core.spec import Count, Positive, Precision, Share, Spec, users_path
 from seatrial.core.text import NotText, read_text
 from seatrial.core.writing import write_atomically
+from seatrial.core.yaml_text import load_yaml
 
 MAX_PROFILE_KIB = 256
 _OTHER_PRECISIONS = ("fp64", "tf32", "fp4", "int8", "int4")
+# Each with its unit. They are wide enough for any accelerator, and less than a thousandfold wide
+# around the usual ones. A memory's 8 is in TB/s, and a network's 400 in Gbit/s.
+_PLAUSIBLE: dict[str, tuple[str, float, float]] = {
+    "peak_tflops": ("TFLOPS", 0.1, 50_000),
+    "memory_gib": ("GiB", 0.5, 2048),
+    "memory_gb_per_s": ("GB/s", 8.5, 100_000),
+    "watts": ("W", 5, 20_000),
+    "launch_us": ("µs", 0.05, 2000),
+    "latency_us": ("µs", 0.05, 2000),
+    "inside.gb_per_s": ("GB/s", 2, 10_000),
+    "between.gb_per_s": ("GB/s", 0.1, 300),
+    "checkpoint_gb_per_s": ("GB/s", 0.001, 100),
+}
+_FLOPS_A_BYTE = (5, 5000)
 
 
 def _usable_peaks(given: object) -> object:
@@ -129,7 +145,7 @@ def read_profile(path: Path) -> DeviceProfile:
             raise BadInput(
                 "{} is no device profile: a YAML file of up to {} KiB.", path, MAX_PROFILE_KIB
             )
-        return DeviceProfile.model_validate(yaml.safe_load(read_text(path)))
+        profile = DeviceProfile.model_validate(load_yaml(read_text(path)))
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("format",):
@@ -142,6 +158,38 @@ def read_profile(path: Path) -> DeviceProfile:
             first["msg"],
         ) from None
     except (OSError, NotText, yaml.YAMLError, RecursionError, ValueError) as error:
+        reason = edited(message_of(error), lambda text: " ".join(text.split()))
+        raise BadInput("{} cannot be read as YAML: {}", path, reason) from None
+    _check_units(profile, path)
+    return profile
+
+
+def _check_units(profile: DeviceProfile, path: Path) -> None:
+    """A figure in another unit is a valid number, and would give a plan that looks sound."""
+    is_stated = profile.basis == "datasheet" and not profile.is_host
+    for key, value in _figures(profile.model_dump()):
+        name = next((one for one in (key, *key.split(".")) if one in _PLAUSIBLE), None)
+        if name and is_stated:
+            unit, least, most = _PLAUSIBLE[name]
+        elif name:  # a CPU, or a sick device, may be as slow as it likes
+            unit, least, most = _PLAUSIBLE[name][0], 0, 100 * _PLAUSIBLE[name][2]
+        if name and not least <= value <= most:
+            raise BadInput(
+                "{}: {} is {:g}, which no device has. Give it in {}, from {:g} to {:g}.",
+                *(path, key, value, unit, least, most),
+            )
+    flops_a_byte = 1e3 * max(profile.peak_tflops.values()) / profile.memory_gb_per_s
+    if is_stated and not _FLOPS_A_BYTE[0] <= flops_a_byte <= _FLOPS_A_BYTE[1]:
         raise BadInput(
-            "{} cannot be read as YAML: {}", path, " ".join(str(error).split())
-        ) from None
+            "{}: peak_tflops and memory_gb_per_s make {:.3g} FLOPs a byte, and devices have tens "
+            "or hundreds. Give them in TFLOPS and GB/s.",
+            *(path, flops_a_byte),
+        )
+
+
+def _figures(fields: dict[str, object], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _figures(value, f"{key}.")
+        elif isinstance(value, int | float):
+            yield prefix + key, value

@@ -51,7 +51,9 @@ def _plan(request: Request) -> int:
     error = None
     try:
         if spec.plan.runs:
-            findings = predict_table(spec.plan.runs, spec.plan.usable_memory, out / "plan", sink)
+            findings = predict_table(
+                spec.plan.runs, spec.plan.usable_memory, out / "plan", sink, spec.plan.strict
+            )
         else:
             hidden = spec.model.hidden or spec.scaling.candidates[0]
             vocab, profile = vocab_of(spec), profile or profile_to_plan_for(spec, say)

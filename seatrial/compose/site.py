@@ -97,6 +97,7 @@ class _Site:
                 layers = _over(layers, self._included(one, file, group, depth + 1))
             entries.pop("hydra", None)
             prefix = f"{group}." if group and not _GLOBAL.search(text) else ""
+            _refuse_two_spellings(entries)
             for key, node in entries.items():
                 layers = _over(layers, [*self._overrides(prefix + key, node, depth + 1)])
             return layers
@@ -171,6 +172,19 @@ def _entries(node: yaml.Node) -> dict[str, yaml.Node]:
             raise ValueError(tr("line {}: {}", key.start_mark.line + 1, tr("give each key once")))
         entries[key.value] = value
     return entries
+
+
+def _refuse_two_spellings(entries: dict[str, yaml.Node]) -> None:
+    """`train.steps: 1` beside `train: {steps: 2}`."""
+    for key, node in entries.items():
+        parts = key.split(".")
+        for cut in range(1, len(parts)):
+            inner = entries.get(".".join(parts[:cut]))
+            for part in parts[cut:]:
+                inner = _entries(inner).get(part) if isinstance(inner, yaml.MappingNode) else None
+            if inner and not isinstance(inner, yaml.MappingNode):
+                line = max(node.start_mark.line, inner.start_mark.line) + 1
+                raise ValueError(tr("line {}: {}", line, tr("give each key once")))
 
 
 def _items(node: yaml.Node | None) -> list[yaml.Node]:

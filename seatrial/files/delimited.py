@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from seatrial.core.errors import BadInput
@@ -13,6 +14,7 @@ from seatrial.files.audit import Audit
 from seatrial.files.rows import Line
 
 SEPARATORS = ",;\t|"
+_MOST_LINES_A_CELL = 200
 _MOST_READINGS = 8
 """Of the whole text, by going back after bad quotes."""
 
@@ -74,10 +76,27 @@ class Delimited:
         following = next(self._reader(filter(str.strip, self._taken[1:]), strict=False), None)
         if following is not None and len(following) != self.width:
             raise fault from None
+        is_at_once = len(self._taken) == 1
         self._keep_first_line(start)
         if self._is_unquoted(self._taken[0]):
             return self._as_unquoted(number), None
+        if is_at_once and self._taken[0].count('"') % 2 and not self._take_open_cell():
+            self._keep_first_line(start)
+        if self._taken[1:]:
+            lines = tr("{} to {}", number, number + len(self._taken) - 1)
+            fault = BadInput("{}, line {}: {}. Check that row's quotes.", self._path, lines, error)
         return [], fault
+
+    def _take_open_cell(self) -> bool:
+        """A cell with a stray quote may go on for lines, which must not pass for rows."""
+        whole_rows = 0
+        for line in islice(iter(self._next_line, ""), _MOST_LINES_A_CELL):
+            if line.count('"') % 2:
+                return not line.startswith('"') or line[1:2] in (self._separator, "\r", "\n", "")
+            whole_rows += len(next(self._reader(iter([line]), strict=False))) == self.width
+            if whole_rows > 1:
+                break
+        return False
 
     def _keep_first_line(self, start: int) -> None:
         self._read_again += self._file.tell() - start

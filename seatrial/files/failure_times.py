@@ -25,7 +25,7 @@ _DATES = [
         r"(?P<m>[a-z]{3,9})\.? (?P<d>\d\d?),? (?P<y>\d{4})",
     )
 ]
-_UNIT_SECONDS = {
+UNIT_SECONDS = {
     **dict.fromkeys(("days", "day", "d", "天"), _DAY_SECONDS),
     **dict.fromkeys(("hours", "hour", "h", "小时"), 3600),
     **dict.fromkeys(("minutes", "min", "分钟"), 60),
@@ -102,7 +102,7 @@ def duration_days(typed: str, column_unit: str, decimal_mark: str | None, where:
     if clock := re.fullmatch(r"(\d{1,6}):(\d\d):(\d\d)", typed):
         return (int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])) / _DAY_SECONDS
     found = re.fullmatch(r"([-\d.,\s]+)(\D*)", typed.lower())
-    if not found or not (seconds := _UNIT_SECONDS.get(found[2] or column_unit)):
+    if not found or not (seconds := UNIT_SECONDS.get(found[2] or column_unit)):
         raise BadInput(
             "{}: the duration {!r} has no known unit. Write it as 20 h, or name its column "
             "duration_hours.",

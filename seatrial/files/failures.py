@@ -5,7 +5,8 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,39 +14,23 @@ from numpy.typing import NDArray
 
 from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
-from seatrial.files.failure_times import Clock, duration_days
+from seatrial.files.audit import Audit
+from seatrial.files.failure_times import UNIT_SECONDS, Clock, duration_days
+from seatrial.files.names import Columns, columns_of
 from seatrial.files.numbers import decimal_mark_of
+from seatrial.files.rows import is_total
 from seatrial.files.tables import Row, read_table
 
 MAX_RECORD_MIB, MAX_RECORD_ROWS = 32, 100_000
 
-_NAMES = {
-    "node": "node id, node name, host, host name, server, server id, machine, machine id, ip, "
-    "节点, 节点名, 节点名称, 节点编号, 节点id, 故障节点, 主机, 主机名, 服务器, 机器",
-    "start": "start time, started, started at, start date, start day, fault start, failure start, "
-    "failed, failed at, failure time, fault time, down at, begin, opened, event time, timestamp, "
-    "datetime, date, time, day, 开始时间, 故障开始时间, 故障发生时间, 故障时间, 发生时间, "
-    "故障开始, 开始, 开始日期, 故障日期, 日期, 时间",
-    "end": "end time, ended, ended at, end date, end day, fault end, failure end, repaired, "
-    "repaired at, recovered, recovered at, recovery time, resolved, resolved at, restored, up at, "
-    "closed, 结束时间, 故障结束时间, 故障恢复时间, 恢复时间, 修复时间, 故障结束, 结束, "
-    "结束日期, 恢复日期, 修复日期",
-    "duration": "repair, repair time, downtime, 时长, 持续时间, 故障时长, 修复时长, 维修时长",
-    "event": "event type, 事件, 事件类型",
-}
-_UNITS = {
-    "days": ("days", "day", "d", "天"),
-    "hours": ("hours", "hour", "h", "小时"),
-    "minutes": ("minutes", "min", "分钟"),
-    "seconds": ("seconds", "s", "秒"),
-}
+_DAYS = ("", "days", "day", "d", "天")
+_UNIT = re.compile("|".join(UNIT_SECONDS))
 _STARTS = {"faultstart", "start", "down", "fault", "failure", "fail", "failed"}
 _STARTS |= {"故障开始", "开始", "故障"}
 _ENDS = {"faultend", "end", "up", "repair", "repaired", "recovered", "resolved"}
 _ENDS |= {"故障结束", "结束", "恢复", "故障恢复", "修复"}
 _NO_VALUE = {"", "-", "--", "–", "—", "/", "n/a", "#n/a", "na", "nan", "nat", "null", "none"}
 _NO_VALUE |= {"open", "ongoing", "无", "未恢复", "未修复", "维修中", "处理中"}
-_TOTALS = {"total", "totals", "sum", "average", "mean", "合计", "总计", "小计", "平均"}
 
 _Fault = tuple[str, float, float]
 
@@ -68,11 +53,12 @@ class FaultLog:
 
 
 def read_faults(path: Path) -> FaultLog:
-    rows = _rows_of(path)
+    # A fault left out would flatter the cluster, so a bad row refuses the record.
+    rows = _rows_of(path, audit := Audit(strict=True))
     columns = {name for row in rows for name in row.cells}
-    duration = next((name for name in sorted(columns) if name.startswith("duration")), None)
+    duration = "duration" if "duration" in columns else None
     event = None if "end" in columns or duration else _event_column(rows, columns)
-    timed = [row for row in rows if _cell(row, "start") and _word(row, "node") not in _TOTALS]
+    timed = [row for row in rows if _cell(row, "start") and not _is_total(row)]
     times = [_cell(row, name) for row in timed for name in ("start", "end")]
     mark = decimal_mark_of([*times, *(_cell(row, duration or "") for row in timed)])
     clock, counts = Clock([*filter(None, times)], mark), Counter(untimed=len(rows) - len(timed))
@@ -83,34 +69,41 @@ def read_faults(path: Path) -> FaultLog:
             "{} lists no faults. Give a row for each, with the columns node, start and end.", path
         )
     used = {"node", "start", "end", event, None if "end" in columns else duration, ""}
-    return _log_of(faults, counts, sorted(columns - used))
+    log = _log_of(faults, counts, sorted(columns - used))
+    notes = (tr("{}: {:,}", one.what, one.count) for one in audit.entries.values())
+    return replace(log, left_out=(*log.left_out, *notes))
 
 
-def _rows_of(path: Path) -> list[Row]:
+def _rows_of(path: Path, audit: Audit) -> list[Row]:
     if path.is_file() and path.stat().st_size > MAX_RECORD_MIB * 2**20:
         raise BadInput("{} is larger than {} MiB. Split it.", path, MAX_RECORD_MIB)
-    rows = read_table(path, ["start"], _other_names(), keep_dates=True)
+    rows = read_table(path, ["start"], _columns(), keep_dates=True, audit=audit)
     if len(rows) > MAX_RECORD_ROWS:
         raise BadInput("{} has over {:,} rows. Give its last months alone.", path, MAX_RECORD_ROWS)
+    for typed in {row.typed.get(name, "") for row in rows for name in ("start", "end")}:
+        if _columns().unit_of(typed) not in _DAYS:
+            raise BadInput("{}: give {} as dates or in days, with no other unit.", path, typed)
     return rows
 
 
-def _other_names() -> dict[str, str]:
-    names = {}
-    for column, others in _NAMES.items():
-        for name in (column, *others.split(", ")):
-            for spelt in {name.replace(" ", gap) for gap in ("", " ", "_", "-")}:
-                names[spelt] = column
-                units = {"start": ["days"], "end": ["days"], "duration": [*_UNITS]}.get(column, [])
-                for unit, word in ((one, word) for one in units for word in _UNITS[one]):
-                    meant = f"duration {unit}" if column == "duration" else column
-                    for form in ("{}_{}", "{} {}", "{}({})", "{} ({})"):
-                        names.setdefault(form.format(spelt, word), meant)
-    return names
+@cache
+def _columns() -> Columns:
+    return columns_of("failures").with_units(_UNIT)
+
+
+def _is_total(row: Row) -> bool:
+    first = next((cell for cell in row.cells.values() if cell.strip()), "")
+    return (
+        is_total(_cell(row, "node"))
+        or is_total(_cell(row, "start"))
+        or (is_total(first) and not _cell(row, "node"))
+    )
 
 
 def _cell(row: Row, name: str) -> str:
-    typed = unicodedata.normalize("NFKC", row.cells.get(name, "")).strip()
+    typed = row.cells.get(name, "").strip()
+    if not any(unicodedata.category(sign) == "No" for sign in typed):  # or 1½ would be 11⁄2
+        typed = unicodedata.normalize("NFKC", typed).strip()
     return "" if typed.lower() in _NO_VALUE else typed
 
 
@@ -140,7 +133,8 @@ def _listed(
         if typed := _cell(row, "end"):
             end = clock.days(typed, row.where)
         elif duration and (typed := _cell(row, duration)):
-            end = start + duration_days(typed, duration.partition(" ")[2], mark, row.where)
+            unit = _columns().unit_of(row.typed[duration])
+            end = start + duration_days(typed, unit, mark, row.where)
         if end < start:
             raise BadInput("{}: the fault ends before it starts. Correct its times.", row.where)
         yield _node(row), start, end

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
 from seatrial.files.audit import Audit
-from seatrial.files.names import spelling
+from seatrial.files.names import column_name, spelling
 
 HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _OPENING = re.compile(r"""\s*(\[\s*[-\d"'{\[\]]|\{\s*["'}])""")
@@ -24,6 +25,8 @@ _TOTAL = re.compile(
     r"|(总|加权|算术|几何)?(合计|总计|小计|共计|总和|求和|汇总|平均|均值|中位数|标准差)(值|数|分)?"
     r"|合計|總計|小計"
 )
+_NO_LABEL = re.compile(r"[\W\d]*([eE][+-]?\d+)?\s*[kKmMbBgGtT千百万亿]{0,2}\s*")
+_SUBTOTAL = re.compile(r"( (sub)?total| average| avg|合计|总计|小计|汇总|平均值?)$")
 
 
 class Numeral(str):
@@ -65,6 +68,8 @@ class Row:
     """Its sheet's name, in a workbook."""
     typed: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Each column's name as the file has it."""
+    number: int = field(default=0, compare=False)
+    """From 1. Rows that could not be read count too."""
 
     def structured(self, name: str) -> Any:
         """The field's list or object, also from a cell that has it as JSON or as Python prints it.
@@ -140,7 +145,7 @@ def is_id(name: str) -> bool:
 
 def note_unused(rows: Iterable[Row], used: Collection[str], audit: Audit) -> None:
     """Counts the filled columns that are not in `used`, but for ids and indexes."""
-    seen = {name.lower() for name in used}
+    seen, unused = {name.lower() for name in used}, []
     for row in rows:
         for name, value in (*row.cells.items(), *row.nested.items()):
             if name in seen or not (value.strip() if isinstance(value, str) else value):
@@ -148,24 +153,31 @@ def note_unused(rows: Iterable[Row], used: Collection[str], audit: Audit) -> Non
             seen.add(name)
             is_text = not name and not str(value).strip().isdigit()  # pandas' index has no name
             if is_text or not is_id(name):
-                shown = row.typed.get(name, name).strip() or '""'
-                example = tr("{}: {} is {!r}", row.where, shown, str(value)[:80])
-                audit.note("left_out", "columns", tr("columns that are not used"), example)
+                unused.append((row.where, row.typed.get(name, name).strip() or '""', value))
+    if unused:
+        (where, name, value), *others = unused
+        example = tr("{}: {} is {!r}", where, name, str(value)[:60])
+        if others:
+            example = tr("{}. The others: {}", example, ", ".join(one[1] for one in others))
+        audit.note("left_out", "columns", tr("columns that are not used"), example, len(unused))
 
 
 def is_total(typed: str) -> bool:
     """Such as `Average`, `Total:`, `Mean (n=12)` or `合计`."""
-    word = spelling(typed[:60]).partition("(")[0].replace(".", "")
-    return bool(_TOTAL.fullmatch(word))
+    label = column_name(typed[:60]).partition("(")[0].strip(" .:*")
+    return bool(_TOTAL.fullmatch(spelling(label)) or _SUBTOTAL.search(label))
 
 
 def without_totals(rows: Sequence[Row], audit: Audit) -> list[Row]:
-    """A row is a total if its first cell that has words says so."""
+    """A row is a total if its first label says so, unless that word is usual in its column."""
+    labels = Counter(cell for row in rows for cell in row.cells.items())
+    most = max(1, len(rows) // 3)
+    totals = {cell for cell, count in labels.items() if count <= most and is_total(cell[1])}
     kept = []
     for row in rows:
-        label = next((cell for cell in row.cells.values() if any(map(str.isalpha, cell))), "")
-        if is_total(label):
-            example = tr("{}: {}", row.where, label.strip())
+        words = (cell for cell in row.cells.items() if not _NO_LABEL.fullmatch(cell[1][:60]))
+        if (first := next(words, None)) and first in totals:
+            example = tr("{}: {}", row.where, first[1].strip())
             audit.note("left_out", "totals", tr("rows of totals or averages"), example)
         else:
             kept.append(row)

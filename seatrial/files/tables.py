@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -117,6 +117,7 @@ class _Table:
         self.wanted = {*map(column_name, required)}
         self.known = {*self.wanted, *other_names.values(), *self.headless}
         self.first_fault: BadInput | None = None
+        self._numbers = count(1)
         self._names = lru_cache(maxsize=64)(self._renamed)  # JSON repeats them in every record
         self._typed = lru_cache(maxsize=64)(lambda x: dict(zip(self._names(x), x, strict=True)))
         self._last_header: tuple[str, ...] = ()
@@ -136,6 +137,7 @@ class _Table:
     def _bad(self, error: BadInput) -> None:
         self.first_fault = self.first_fault or error
         self.audit.bad_row(error)
+        next(self._numbers)
 
     def _no_header(self) -> BadInput:
         columns = ", ".join(self.required)
@@ -169,7 +171,7 @@ class _Table:
                 fields[f"{name} {place}"] = value
         nested = {name: value for name, value in fields.items() if isinstance(value, list | dict)}
         cells = {name: as_typed(value) for name, value in fields.items() if name not in nested}
-        return Row(where, cells, nested, typed=self._typed(tuple(record)))
+        return Row(where, cells, nested, "", self._typed(tuple(record)), next(self._numbers))
 
     def of_text(self, text: str) -> Iterator[Row]:
         opening = text[:_HEADER_WITHIN_CHARS].splitlines()
@@ -228,10 +230,10 @@ class _Table:
     def _with_losses(self, header: list[str], lines: list[Line]) -> list[Line]:
         """A lost cell costs its row, unless it is in an unknown column of such, such as dates."""
         lost = Counter(column for line in lines for column in line.lost)
-        for column, count in [*lost.items()]:
+        for column, times in [*lost.items()]:
             filled = [one.cells[column] for one in lines if one.cells[column].strip()]
             is_known = column < len(header) and header[column] in self.known
-            if not is_known and count == len(filled) and all(x[0].isdigit() for x in filled):
+            if not is_known and times == len(filled) and all(x[0].isdigit() for x in filled):
                 del lost[column]
         faults = (next((x for at, x in one.lost.items() if at in lost), None) for one in lines)
         return [Line(x.number, x.cells, fault) for x, fault in zip(lines, faults, strict=True)]
@@ -265,7 +267,7 @@ class _Table:
     def _rows(
         self, place: str, header: list[str], lines: Iterable[Line], sheet: str = ""
     ) -> Iterator[Row]:
-        if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+        if twice := [name for name, n in Counter(header).items() if name and n > 1]:
             raise BadInput("{} has two columns named {}. Rename one.", place, twice[0])
         named = max((at for at, name in enumerate(header, 1) if name), default=0)
         typed = self._typed(self._last_header)
@@ -285,7 +287,7 @@ class _Table:
                     filled = [at for at in unnamed[1:] if at < len(cells) and cells[at].strip()]
                     by_name |= {f"column {at + 1}": cells[at] for at in filled}
                     by_name[""] = "".join(cells[unnamed[0] : unnamed[0] + 1])
-                yield Row(where, by_name, sheet=sheet, typed=typed)
+                yield Row(where, by_name, {}, sheet, typed, next(self._numbers))
 
     def _repeats(self, cells: list[str], header: list[str], first: int) -> bool:
         """As where files were joined. One cell is tried first, since most rows are no header."""

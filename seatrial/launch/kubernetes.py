@@ -199,10 +199,12 @@ class Job:
     def _patched(self, job: Manifest) -> Manifest:
         import yaml
 
+        from seatrial.core.yaml_text import load_yaml
+
         if not (file := self.cluster.launcher.pod):
             return job
         try:
-            patch = json.dumps({"spec": {"template": yaml.safe_load(_short(read_text(file)))}})
+            patch = json.dumps({"spec": {"template": load_yaml(_short(read_text(file)))}})
             arguments = ("--local", "--filename=-", "--output=json", f"--patch={patch}")
             return json.loads(self._kubectl("patch", *arguments, given=job))
         except (

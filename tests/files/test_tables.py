@@ -109,6 +109,12 @@ def test_a_bad_row_whose_end_cannot_be_told_refuses_the_table(tmp_path):
         audited(file)
 
 
+def test_the_later_lines_of_a_bad_cell_are_no_rows(tmp_path):
+    text = 'q,a\n1,"he said "go"\nand left\nfirst, the end"\n2,y\n'
+    (file := tmp_path / "t.csv").write_text(text)
+    assert audited(file) == ([["2", "y"]], {"left_out/bad_rows": 1})
+
+
 def test_stray_quotes_do_not_run_unquoted_rows_together(tmp_path):
     rows = [['"Hi" he said', "1"], ['"open', "2"], ["plain", "3"], ['closed"', "4"]]
     (file := tmp_path / "t.tsv").write_text("\n".join(map("\t".join, [["q", "a"], *rows])))

@@ -3,28 +3,26 @@
 import math
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from seatrial.core.errors import BadInput
-from seatrial.core.messages import edited, message_of
+from seatrial.core.messages import edited, message_of, tr
+from seatrial.files.audit import Audit
 from seatrial.files.logs.collector import CUT, Collector
 from seatrial.files.logs.columns import number_of
 from seatrial.files.logs.curves import assign, log_of_columns, no_curve, words_of
 from seatrial.files.logs.lines import NUMBER, duration_of, object_in, timestamp_in
 from seatrial.files.logs.record import Choices, Column, Log
 from seatrial.files.logs.references import is_cut
+from seatrial.files.names import columns_of, spelling
 from seatrial.files.numbers import decimal_mark_of, parse_number
+from seatrial.files.rows import is_total
 from seatrial.files.tables import SEPARATORS, Row, column_name, read_table, workbook_rows
 
-_STEPS = (
-    *("global step", "train global step", "trainer global step", "step", "steps", "train step"),
-    *("iteration", "iterations", "iter", "iters", "步数", "步", "训练步数", "迭代", "迭代次数"),
-    *("迭代步数", "步骤", "current steps"),
-)
 _EMPTY = ("", "-", "--", "n/a", "na", "#n/a", "none", "null")
 _JSON = re.compile(r"\s*(\[\s*)?\{")
 _COPY = "copy-of-a-log"
@@ -49,13 +47,13 @@ def read_text_table(path: Path, text: str, choices: Choices) -> Log | None:
         if text.lstrip().startswith("{") and last.strip() and not object_in(last):
             found.leave_out(CUT, last)
             text = body
-        return _log(path, _rows(path, text.encode(), ".json", ()), choices, found)
+        return _log(path, _rows(path, text.encode(), ".json", (), found), choices, found)
     lines = ["" if line.startswith("```") else line for line in text.split("\n")]
     if not (header := _header(lines, choices)):
         return None
     step, separator, width = header
     body = _whole_rows(text, lines, separator, width, found)
-    return _log(path, _rows(path, body.encode(), ".csv", [step]), choices, found)
+    return _log(path, _rows(path, body.encode(), ".csv", [step], found), choices, found)
 
 
 def _header(lines: list[str], choices: Choices) -> tuple[str, str | None, int] | None:
@@ -71,17 +69,19 @@ def _header(lines: list[str], choices: Choices) -> tuple[str, str | None, int] |
 
 def read_binary_table(path: Path, content: bytes, choices: Choices) -> Log | None:
     """A workbook, or Parquet."""
+    found = Collector()
     if content.startswith(b"PAR1"):
-        return _log(path, _rows(path, content, ".parquet", ()), choices, Collector())
+        return _log(path, _rows(path, content, ".parquet", (), found), choices, found)
     heads = islice(workbook_rows(path), _HEADER_WITHIN_LINES)
     if step := next(filter(None, (_step_among(cells, choices) for _, cells in heads)), None):
-        return _log(path, _rows(path, content, ".xlsx", [step]), choices, Collector())
+        return _log(path, _rows(path, content, ".xlsx", [step], found), choices, found)
     return None
 
 
 def _step_among(names: Iterable[str], choices: Choices) -> str | None:
-    by_words = {words_of(name): name for name in reversed([*names])}
-    usual = [words_of(choices.step_column)] if choices.step_column else _STEPS
+    by_words = {spelling(words_of(name)): name for name in reversed([*names])}
+    usual = [spelling(words_of(choices.step_column))] if choices.step_column else None
+    usual = usual or [*columns_of("log_table")]
     return next((by_words[words] for words in usual if words in by_words), None)
 
 
@@ -111,16 +111,30 @@ def _whole_rows(
     return "\n".join(lines if separator else ("\t".join(line.split()) for line in lines))
 
 
-def _rows(path: Path, content: bytes, suffix: str, required: Iterable[str]) -> list[Row]:
-    """`read_table` goes by a file's name, and a log may have any name, or be gzipped."""
+def _rows(
+    path: Path, content: bytes, suffix: str, required: Iterable[str], found: Collector
+) -> list[Row]:
+    """`read_table` goes by a file's name, and a log may have any name, or be gzipped.
+
+    A bad row refuses the log, since it may be the very step that failed.
+    """
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, _COPY + suffix)
         copy.write_bytes(content)
-
         try:
-            return read_table(copy, [*required])
+            audit = Audit(strict=True) if suffix == ".xlsx" else None  # JSON's NaN is no blank here
+            rows = read_table(copy, [*required], keep_dates=True, audit=audit)
         except BadInput as error:
             raise BadInput(_renamed(message_of(error), path)) from None
+    if len(sheets := dict.fromkeys(row.sheet for row in rows)) > 1:
+        raise BadInput(
+            "{} has steps in several sheets: {}. Save each run in a file of its own.",
+            path,
+            ", ".join(sheets),
+        )
+    if audit and (others := audit.entries.get("left_out/sheets")):
+        found.leave_out(others.what, _renamed(others.examples[0], path), others.count)
+    return rows
 
 
 def _renamed(message: str, path: Path) -> str:
@@ -135,6 +149,7 @@ def _log(path: Path, rows: list[Row], choices: Choices, found: Collector) -> Log
     if not (step := _step_among(sizes, choices)):
         return None
     del sizes[step]
+    rows = [*_without_totals(rows, step, found)]
     roles = assign(path, sizes, choices)
     if "time" in roles and _is_dated(rows, roles["time"]):
         roles["timestamp"] = roles.pop("time")
@@ -159,6 +174,16 @@ def _log(path: Path, rows: list[Row], choices: Choices, found: Collector) -> Log
     is_entry = ~np.isnan(told or [columns["timestamp"]]).all(axis=0)
     columns = {role: column[is_entry] for role, column in columns.items()}
     return log_of_columns("table", path, columns, roles, choices, found)
+
+
+def _without_totals(rows: list[Row], step: str, found: Collector) -> Iterator[Row]:
+    """A total has its label in the step's column, or in the first."""
+    for row in rows:
+        labels = (row.cells.get(step, ""), next(iter(row.cells.values()), ""))
+        if not labels[0].isdigit() and any(map(is_total, labels)):
+            found.leave_out(tr("rows of totals or averages"), " ".join(row.cells.values()))
+        else:
+            yield row
 
 
 def _is_dated(rows: list[Row], name: str) -> bool:

@@ -14,6 +14,7 @@ from seatrial.core.errors import BadInput, suggest
 from seatrial.core.messages import edited, message_of, tr
 from seatrial.core.spec import Count, OneOrMany, Positive, Share, Spec, users_path
 from seatrial.core.text import NotText, read_text
+from seatrial.core.yaml_text import check_keys
 from seatrial.stages.scaling.spec import Widths
 
 Factors = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=64), OneOrMany]
@@ -97,6 +98,8 @@ def _arms_in(file: Path) -> Iterator[tuple[str, list[str]]]:
             raise ValueError(tr("it is larger than {} KiB", _MAX_BYTES // 1024))
         # Nodes keep each value as typed, and show a name that is used twice.
         root = yaml.compose(read_text(file), yaml.BaseLoader)
+        for _, arm in root.value if isinstance(root, yaml.MappingNode) else ():
+            check_keys(arm)
     except (OSError, NotText, yaml.YAMLError, RecursionError, ValueError) as error:
         reason = edited(message_of(error), lambda text: " ".join(text.split()))
         raise BadInput("{} cannot be read: {}. {}", file, reason, _EXAMPLE) from None

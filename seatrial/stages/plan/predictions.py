@@ -9,9 +9,10 @@ from seatrial.core.results import Findings
 from seatrial.core.spec import Record, Translatable, WithMessages
 from seatrial.core.updates import Notice, Sink
 from seatrial.core.writing import write_atomically, write_csv
+from seatrial.files.audit import Audit
 from seatrial.stages.plan.columns import MEASURED
 from seatrial.stages.plan.intervals import Range, interval_of
-from seatrial.stages.plan.runs import TabledRun, ignored_columns, read_runs
+from seatrial.stages.plan.runs import TabledRun, read_runs
 from seatrial.stages.plan.stage import split_of
 
 PREDICTED = "plan/predicted_runs"
@@ -48,10 +49,12 @@ class Predictions(WithMessages):
     runs: list[PredictedRun]
 
 
-def predict_table(path: Path, usable_memory: float, out: Path, sink: Sink) -> Findings:
-    runs = [_predicted(row, run, usable_memory) for row, run in enumerate(read_runs(path), 1)]
-    if ignored := ignored_columns(path):
-        sink(Notice(tr("These columns were ignored: {}.", ", ".join(ignored))))
+def predict_table(
+    path: Path, usable_memory: float, out: Path, sink: Sink, strict: bool = False
+) -> Findings:
+    audit = Audit(strict)
+    runs = [_predicted(run.row, run, usable_memory) for run in read_runs(path, audit)]
+    audited = audit.report("plan/table", out, sink)
     if too_large := [str(run.row) for run in runs if run.fits == "no"]:
         named = ", ".join(too_large[:_MOST_ROWS_NAMED]) + ", …" * bool(too_large[_MOST_ROWS_NAMED:])
         text = ngettext(
@@ -76,7 +79,7 @@ def predict_table(path: Path, usable_memory: float, out: Path, sink: Sink) -> Fi
     cells = [*map(_cells, runs)]
     table = write_csv(out / "predictions.csv", [*cells[0]], [[*one.values()] for one in cells])
     files = {"plan/predictions": table, PREDICTED: out / "predictions.json"}
-    return Findings(modelled=modelled, files=files)
+    return Findings(modelled=modelled, files=files) | audited
 
 
 def _predicted(row: int, run: TabledRun, usable_memory: float) -> PredictedRun:

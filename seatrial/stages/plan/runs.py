@@ -1,9 +1,10 @@
 """Anyone's table of runs: reads it, and fits one device's efficiencies to its measured rows."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -17,11 +18,14 @@ from pydantic import ValidationError
 from seatrial.backends.profiles import DeviceProfile, find_profile
 from seatrial.core.errors import BadInput, suggest
 from seatrial.core.installed import require
+from seatrial.core.messages import tr
 from seatrial.core.shape import Shape
 from seatrial.distributed.layout import Layout
+from seatrial.files.audit import Audit
 from seatrial.files.numbers import decimal_mark_of, parse_number
-from seatrial.files.tables import Row, read_table
-from seatrial.stages.plan.columns import KNOWN, MEASURED, OTHER_NAMES
+from seatrial.files.rows import note_unused, without_totals
+from seatrial.files.tables import Row, column_name, read_table
+from seatrial.stages.plan.columns import MEASURED, plan_columns
 from seatrial.stages.plan.estimate import Estimate, estimate
 from seatrial.stages.plan.machine import Efficiency, Machine, efficiency_for
 from seatrial.stages.plan.workload import Stack, Workload
@@ -31,6 +35,8 @@ from seatrial.stages.train.spec import ModelSpec
 MAX_LAYERS = 10_000
 _REQUIRED = ["seq_len", "global_batch", "devices", "device"]
 _SIZES = ("layers", "hidden", "heads", "vocab")
+_IN_BINARY = ("seq_len", "global_batch", "hidden", "ffn", "devices")
+_RESULTS = (MEASURED, "step_seconds", "step_ms")
 _UNMEASURED = ("", "-", "–", "—", "na", "n/a", "#n/a", "nan", "oom")
 _UNSET = (None, "", "0")
 _YES, _NO = ("1", "true", "yes", "是"), ("0", "false", "no", "否")
@@ -70,6 +76,8 @@ class TabledRun:
     memory_gib: float | None = None
     """As published: what the process held, which is more than its tensors."""
     ran_out_of_memory: bool = False
+    row: int = 0
+    """In its table, from 1."""
 
     def estimate(self, efficiency: Efficiency | None = None) -> Estimate:
         load = self.load
@@ -83,17 +91,35 @@ class TabledRun:
         return self.estimate(efficiency).tokens_per_s / self.load.layout.ranks
 
 
-def read_runs(path: Path) -> list[TabledRun]:
-    if not (rows := read_table(path, _REQUIRED, OTHER_NAMES)):
+def read_runs(path: Path, audit: Audit | None = None) -> list[TabledRun]:
+    """Without an `audit` a bad row refuses the table."""
+    audit, names = audit or Audit(strict=True), plan_columns()
+    rows = read_table(path, _REQUIRED, names, keep_dates=True, audit=audit)
+    if not (rows := without_totals(rows, audit)):
         raise BadInput("{} has no runs. Add rows below its header.", path)
+    note_unused(rows, {*names.values()}, audit)
     mark = decimal_mark_of(v for row in rows for k, v in row.cells.items() if k != "model")
-    return [run_of(row, mark) for row in rows]
+    runs, faults = [], []
+    for row in rows:
+        try:
+            runs.append(replace(run_of(_in_binary(row, audit), mark), row=row.number))
+        except BadInput as error:
+            faults.append(error)
+            audit.bad_row(error)
+    if not runs:
+        raise faults[0]
+    return runs
 
 
-def ignored_columns(path: Path) -> list[str]:
-    rows = read_table(path, _REQUIRED, OTHER_NAMES)
-    names = dict.fromkeys(name for row in rows for name in (*row.cells, *row.nested))
-    return [name for name in names if name and name not in KNOWN]
+def _in_binary(row: Row, audit: Audit) -> Row:
+    """A sequence of 4K is 4,096 tokens."""
+    cells = dict(row.cells)
+    for name in _IN_BINARY:
+        if found := re.fullmatch(r"(\d{1,6}) ?([km])", column_name(cells.get(name, ""))):
+            cells[name] = str(int(found[1]) << (10 if found[2] == "k" else 20))
+            example = tr("{}: {} is {!r}", row.where, name, row.cells[name])
+            audit.note("guessed", "units", tr("sizes whose K is taken as 1,024"), example)
+    return replace(row, cells=cells)
 
 
 def run_of(row: Row, decimal_mark: str | None = ".") -> TabledRun:
@@ -125,7 +151,7 @@ class _Cells:
     """An empty or absent cell takes the plainest value."""
 
     def __init__(self, row: Row, decimal_mark: str | None) -> None:
-        self._decimal_mark = decimal_mark
+        self._decimal_mark, self._typed = decimal_mark, row.cells  # NFKC makes 109 of 10⁹
         self._cells = {k: unicodedata.normalize("NFKC", v).strip() for k, v in row.cells.items()}
 
     def run(self) -> TabledRun:
@@ -162,14 +188,15 @@ class _Cells:
         if load.interleave * layout.pp >= shape.layers + layout.pp:
             raise BadInput("pp times interleave is more than layers. Correct one of them.")
         model, source = self._cells.get("model", ""), self._cells.get("source", "")
-        results = (self._cells.get(name, "").lower() for name in (MEASURED, "step_seconds"))
+        results = (self._cells.get(name, "").lower() for name in _RESULTS)
         return TabledRun(model, load, profile, self._measured(load), source, None, "oom" in results)
 
     def _measured(self, load: Workload) -> float | None:
         if self._cells.get(MEASURED, "").lower() not in _UNMEASURED:
             return self._number(MEASURED)
-        if self._cells.get("step_seconds", "").lower() not in _UNMEASURED:
-            return load.tokens_per_step / self._number("step_seconds") / load.layout.ranks
+        for name, a_second in (("step_seconds", 1), ("step_ms", 1000)):
+            if self._cells.get(name, "").lower() not in _UNMEASURED:
+                return load.tokens_per_step / self._number(name) * a_second / load.layout.ranks
         return None
 
     def _shape(self) -> Shape:
@@ -239,7 +266,7 @@ class _Cells:
         return stack != "seatrial" and self._count("etp", usual) < layout.tp
 
     def _number(self, column: str) -> float:
-        typed = self._cells.get(column, "")
+        typed = self._typed.get(column, "").strip()
         if not 0 < (value := parse_number(typed, column, self._decimal_mark)) < 1e15:
             raise BadInput("{} is {!r}. Give a number above 0.", column, typed)
         return value

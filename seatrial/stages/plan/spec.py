@@ -36,3 +36,5 @@ class PlanSpec(Spec):
     """Multiples of the peak, the memory's bandwidth and the links' speed to try."""
     runs: UserPath | None = None
     """A table of runs to predict, instead of a search."""
+    strict: bool = False
+    """Stop at a row of that table that cannot be read, instead of counting it."""

@@ -22,6 +22,7 @@ from seatrial.core.messages import edited, message_of, tr
 from seatrial.core.spec import OneOrMany, Spec, users_path
 from seatrial.core.text import NotText, read_text
 
+from seatrial.core.yaml_text import load_yaml
 MAX_DEPTH, MAX_NODES, MAX_INSTRUCTIONS = 12, 20_000, 200_000
 _SUBJECTS = {
     **dict.fromkeys(("mathematics", "maths", "math", "数学"), "mathematics"),
@@ -105,7 +106,7 @@ def instructions_of(given: str, each: int, seed: int) -> list[Instruction]:
     try:
         if file.stat().st_size > 2**20:
             raise ValueError(tr("it is larger than 1 MiB"))
-        tree = yaml.load(read_text(file), yaml.BaseLoader)
+        tree = load_yaml(read_text(file), as_text=True)
         if not (isinstance(tree, dict) and tree):
             raise ValueError(tr("it has no knowledge points under `mathematics:` or `code:`"))
         for nodes, (path, leaf) in enumerate(_walk(tree, (), 0)):

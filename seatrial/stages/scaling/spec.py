@@ -35,6 +35,8 @@ class ScalingSpec(Spec):
     """A column of the table. The rows where it is 1, true or yes are left out."""
     predict: UserPath | None = None
     """A table with `params` and `tokens`, whose losses are predicted."""
+    strict: bool = False
+    """Stop at a row of those tables that cannot be read, instead of counting it."""
 
     @model_validator(mode="after")
     def _has_one_size(self) -> Self:

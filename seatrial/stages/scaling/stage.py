@@ -16,6 +16,7 @@ from seatrial.core.shape import Shape
 from seatrial.core.store import Store
 from seatrial.core.updates import Notice, Progress, Sink, ignore
 from seatrial.core.writing import write_csv
+from seatrial.files.audit import Audit
 from seatrial.stages.emulation import labelled
 from seatrial.stages.scaling.fitting import ALPHA, BETA, LOG_E, Floats
 from seatrial.stages.scaling.law import (
@@ -61,9 +62,9 @@ class Sweep:
 
 def check_scaling(spec: ScalingSpec, model: ModelSpec, train: TrainSpec, vocab: int) -> None:
     if spec.predict:
-        read_runs(spec.predict, with_loss=False)
+        _asked(spec)
     if spec.table:
-        _table_of(spec)
+        _table_of(spec, Audit(spec.strict))
     else:
         check_ladder(design_ladder(spec, model, train, vocab), train)
 
@@ -109,11 +110,12 @@ def fit_table(
     spec: ScalingSpec, budget: float | None, out: Path, sink: Sink = ignore, is_alone: bool = False
 ) -> Sweep:
     """Alone, its planned run is the one row of `scaling.predict`, or else the budget's best."""
-    asked = read_runs(spec.predict, with_loss=False) if spec.predict else []
-    runs = _table_of(spec)
+    asked, runs = _asked(spec), _table_of(spec, audit := Audit(spec.strict))
+    audited = audit.report("scaling/table", out, sink)
     flops = [6 * run.params * run.tokens for run in runs]
     budget = budget or _TIMES_THE_LARGEST_RUN * max(flops)
     sweep = _fitted(spec, runs, flops, {}, budget, None, out, sink)
+    sweep = Sweep(sweep.law, sweep.findings | audited)
     if not is_alone:
         return sweep
     found = sweep.findings.modelled
@@ -128,10 +130,16 @@ def fit_table(
     return Sweep(sweep.law, sweep.findings | forecast)
 
 
-def _table_of(spec: ScalingSpec) -> list[TableRun]:
+def _asked(spec: ScalingSpec, audit: Audit | None = None) -> list[TableRun]:
+    audit = audit or Audit(spec.strict)
+    return read_runs(spec.predict, with_loss=False, audit=audit) if spec.predict else []
+
+
+def _table_of(spec: ScalingSpec, audit: Audit) -> list[TableRun]:
     assert spec.table is not None
-    runs = read_runs(spec.table, with_loss=True, exclude=spec.exclude)
+    runs = read_runs(spec.table, with_loss=True, exclude=spec.exclude, audit=audit)
     if reason := _why_unfittable(runs):
+        audit.refuse_if_nothing_is_left(0)  # a bad row is then the likelier cause
         raise BadInput("{} cannot be fitted: {}. Add runs that have a loss.", spec.table, reason)
     return runs
 
@@ -179,7 +187,8 @@ def _fitted(
     findings = Findings({"scaling/points": len(used), "scaling/diverged_points": diverged})
     findings |= law_findings(law, costs, budget, unique) | write_points({**columns, **more}, out)
     if spec.predict:
-        findings |= write_predictions(law, read_runs(spec.predict, with_loss=False), out)
+        findings |= write_predictions(law, _asked(spec, audit := Audit(spec.strict)), out)
+        findings |= audit.report("scaling/predict", out, sink)
     return Sweep(law, findings)
 
 

@@ -1,21 +1,22 @@
 """Anyone's table of runs, to fit or to predict."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.core.errors import BadInput, suggest
+from seatrial.core.messages import tr
 from seatrial.core.results import RESULT_FILE, Result
-from seatrial.files.numbers import decimal_mark_of, parse_number
+from seatrial.files.audit import Audit
+from seatrial.files.names import Columns, columns_of
+from seatrial.files.numbers import MAGNITUDE, decimal_mark_of, parse_number
+from seatrial.files.rows import note_unused, without_totals
 from seatrial.files.tables import Row, column_name, read_table
 from seatrial.stages.importing.metrics import FINAL_LOSS
 
 MAX_ROWS = 5000
-_OTHER_NAMES = {
-    **dict.fromkeys(("n", "parameters", "model_size", "model size", "参数量"), "params"),
-    **dict.fromkeys(("d", "training_tokens", "training tokens", "数据量"), "tokens"),
-    **dict.fromkeys(("val_loss", "validation loss", "损失"), "loss"),
-    "unique tokens": "unique_tokens",
-}
+_NUMERIC = ("params", "tokens", "unique_tokens", "loss")
+_FEWEST_PARAMS = 100
 _NO_LOSS = {
     *("", "-", "–", "—", "na", "n/a", "#n/a", "null", "none"),
     *("nan", "-nan", "inf", "infinity", "diverged", "oom"),
@@ -36,26 +37,53 @@ class TableRun:
     is_excluded: bool = False
 
 
-def read_runs(path: Path, *, with_loss: bool, exclude: str | None = None) -> list[TableRun]:
+def read_runs(
+    path: Path, *, with_loss: bool, exclude: str | None = None, audit: Audit | None = None
+) -> list[TableRun]:
+    """Without an `audit` a bad row refuses the table."""
     if results := results_in(path):
         return _runs_of(results, with_loss)
-    rows = read_table(path, ["params", "tokens", *["loss"] * with_loss], _OTHER_NAMES)
+    audit, names = audit or Audit(strict=True), columns_of("scaling").with_units(MAGNITUDE)
+    required = ["params", "tokens", *["loss"] * with_loss]
+    rows = without_totals(read_table(path, required, names, keep_dates=True, audit=audit), audit)
     if not 0 < len(rows) <= MAX_ROWS:
         raise BadInput("{} has {:,} rows. Give from 1 to {:,}.", path, len(rows), MAX_ROWS)
     columns, flag = {name for row in rows for name in row.cells}, column_name(exclude or "")
-    if exclude and flag not in columns:
+    if exclude and flag not in columns and (flag := names.ours(flag) or flag) not in columns:
         raise BadInput(
             "scaling.exclude={} is no column of {}. {}", exclude, path, suggest(flag, columns)
         )
-    numeric = ("params", "tokens", "unique_tokens", "loss")
-    mark = decimal_mark_of(row.cells.get(name, "") for row in rows for name in numeric)
-    runs = []
+    note_unused(rows, {*names.values(), flag}, audit)
+    mark = decimal_mark_of(row.cells.get(name, "") for row in rows for name in _NUMERIC)
+    found, faults = [], []
     for row in rows:
         try:
-            runs.append(_run_of(row, mark, with_loss, flag))
+            found.append((row, _run_of(row, names, mark, with_loss, flag)))
         except BadInput as error:
-            raise BadInput("{}: {}", row.where, error) from None
-    return runs
+            faults.append(BadInput("{}: {}", row.where, error))
+            audit.bad_row(faults[-1])
+    if not found:
+        raise faults[0]
+    if with_loss and _ends_in_a_total([run for _, run in found]):
+        audit.note("left_out", "totals", tr("rows of totals or averages"), found.pop()[0].where)
+    for row, run in found:
+        if run.params < _FEWEST_PARAMS:
+            what = tr("sizes taken as typed, though they may be in millions or billions")
+            example = tr("{}: {} is {!r}", row.where, "params", row.cells["params"])
+            audit.note("guessed", "units", what, example)
+    return [run for _, run in found]
+
+
+def _ends_in_a_total(runs: list[TableRun]) -> bool:
+    """Whatever its label, its size, tokens and loss are each the mean or sum of those above."""
+    *above, last = runs
+
+    def is_one(name: str) -> bool:
+        values = [value for run in above if (value := getattr(run, name))]
+        totals = (sum(values), sum(values) / len(values)) if len({*values}) > 1 else ()
+        return any(math.isclose(getattr(last, name) or 0, one, rel_tol=3e-3) for one in totals)
+
+    return len(above) > 3 and all(map(is_one, ("params", "tokens", "loss")))
 
 
 def results_in(path: Path) -> list[Path]:
@@ -89,13 +117,14 @@ def _is_validated(result: Result) -> bool:
     return "train/val_loss" in result.metrics and is_at_the_end
 
 
-def _run_of(row: Row, mark: str | None, with_loss: bool, flag: str) -> TableRun:
+def _run_of(row: Row, names: Columns, mark: str | None, with_loss: bool, flag: str) -> TableRun:
     def typed(column: str) -> str:
         return row.cells.get(column, "").strip()
 
     def number(column: str) -> float:
         low, high = _RANGES.get(column, _RANGE_OF_COUNTS)
-        if not low <= (value := parse_number(typed(column), column, mark)) <= high:
+        unit = names.unit_of(row.typed.get(column, ""))
+        if not low <= (value := parse_number(typed(column), column, mark, unit)) <= high:
             raise BadInput(
                 "{} is {!r}. Give one from {:g} to {:g}.", column, typed(column), low, high
             )

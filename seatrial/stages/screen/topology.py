@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from seatrial.backends.counters.tools import Unread, output_of
 from seatrial.core.errors import BadInput
 from seatrial.core.spec import users_path
-from seatrial.files.tables import TABLE_SUFFIXES, read_table
+from seatrial.files.audit import Audit
+from seatrial.files.names import columns_of
+from seatrial.files.rows import without_totals
+from seatrial.files.tables import TABLE_SUFFIXES, read_table, table_suffix
 from seatrial.launch.hosts import expanded, list_in
 
 _KEY = "screen.topology"
-_COLUMNS = dict.fromkeys(("hosts", "hostname", "node", "nodes", "主机", "主机名", "节点"), "host")
-_COLUMNS |= dict.fromkeys(("switch", "leaf", "机架", "机柜", "交换机"), "rack")
 _LISTED = re.compile(r"\s*([^:：\s][^:：]*?)\s*[:：]\s*(\S.*)")
 
 
@@ -33,8 +34,10 @@ def read_racks(given: str) -> dict[str, str]:
 
 def _entries(given: str) -> Iterator[tuple[str, str, str]]:
     file = users_path(given)
-    if file.suffix.lower() in TABLE_SUFFIXES:
-        for row in read_table(file, ["host", "rack"], _COLUMNS):
+    if table_suffix(file) in TABLE_SUFFIXES:
+        # A bad row refuses it. So does a host that it lacks, later: none is lost in silence.
+        rows = read_table(file, ["host", "rack"], columns_of("topology"))
+        for row in without_totals(rows, Audit()):
             if not (row.cells.get("host", "").strip() and row.cells.get("rack", "").strip()):
                 raise BadInput("{} needs both a host and a rack.", row.where)
             yield row.where, row.cells["rack"].strip(), row.cells["host"]

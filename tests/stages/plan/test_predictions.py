@@ -50,14 +50,14 @@ def test_a_shipped_models_name_gives_its_shape(tmp_path):
 
 def test_a_row_that_does_not_fit_gets_no_speed_and_unknown_columns_are_named(tmp_path, capsys):
     table = "model,stack,seq_len,global_batch,device,devices,tp,zero,tgs,备注\n"
-    table += "llama3_1_8b,megatron,4096,64,h100,8,2,1,9000,\n"
+    table += "llama3_1_8b,megatron,4096,64,h100,8,2,1,9000,试跑\n"
     table += "llama3_1_70b,megatron,4096,64,h100,8,8,1,,\n"  # 18 bytes a weight are 148 GiB each
     table += "llama3_1_8b,megatron,4096,64,h100,8,2,1,OOM,\n"
     file, out = write_files(tmp_path, {"runs.csv": table}) / "runs.csv", tmp_path / "out"
     assert main(["plan", f"plan.runs={file}", f"out={out}", f"home={tmp_path}"]) == 0
     shown, speed = capsys.readouterr().out, "predicted_tokens_per_s_per_device"
     assert shown.count("does not fit") == 2
-    assert "ignored: 备注" in shown
+    assert "备注" in shown
     with (out / result_in(out)["files"]["plan/predictions"]).open(encoding="utf-8-sig") as file:
         fitting, *others = csv.DictReader(file)
     assert float(fitting[f"{speed}_low"]) < float(fitting[speed]) < float(fitting[f"{speed}_high"])
