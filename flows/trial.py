@@ -25,6 +25,7 @@ from seatrial.trial.steps import (
     against_plan,
     final_exam,
     keeping_findings,
+    model_audit,
     pass_gate,
     pass_screen,
     pilot_trial,
@@ -126,6 +127,7 @@ def plan_task(log: Logbook, setup: Setup, recipe: Recipe) -> Planned | None:
 @task(name="train")
 def train_task(log: Logbook, setup: Setup, recipe: Recipe, planned: Planned | None) -> Path | None:
     with log.stage("train") as out:
+        log.record(model_audit("train.init", log.spec.train.init, out, log.sink))
         log.record_settings({"train.micro_batch": setup.train.micro_batch})
         job = trial_job(log.request, setup, recipe, planned, out)
         spec, ready = log.spec, partial(check_initial_weights, log.request, job.fingerprint)
@@ -144,6 +146,7 @@ def train_task(log: Logbook, setup: Setup, recipe: Recipe, planned: Planned | No
 @task(name="posttrain")
 def posttrain_task(log: Logbook, trained: Path | None, device: DeviceProfile | None) -> Path:
     with log.stage("posttrain") as out:
+        log.record(model_audit("posttrain.model", log.spec.posttrain.model, out, log.sink))
         return posttrain_trial(log.request, trained, device, out, log.sink, log.record)
 
 
@@ -156,6 +159,8 @@ def speedup_task(log: Logbook, setup: Setup, recipe: Recipe) -> None:
 @task(name="evaluate")
 def evaluate_task(log: Logbook, trained: Path | None, recipe: Recipe | None) -> None:
     with log.stage("eval") as out:
+        if not log.spec.eval.endpoint:
+            log.record(model_audit("eval.model", log.spec.eval.model, out, log.sink))
         findings = final_exam(log.request, trained, out, log.sink)
         log.record(findings)
     if recipe and not log.spec.eval.model:  # the forecast was of the trial's own model

@@ -18,6 +18,7 @@ from seatrial.model.families import (
     SCORER,
     config_of,
     context_of,
+    differences,
     rope_keys,
     shape_of_config,
     unsupported_keys,
@@ -30,6 +31,7 @@ MARK = "seatrial"
 PICTURE_MARK = "<image>"
 """The token that stands for a patch in the text that LLaVA is given."""
 _MOST_BYTES = 2**22
+_EDITABLE = ("rope_base", "rope_scaling", "norm_eps", "window", "top_k", "layers")
 
 
 def read_config(place: Path) -> dict[str, Any]:
@@ -79,9 +81,17 @@ def shape_to_pretrain(place: Path, has_weights: bool) -> tuple[Shape, int]:
 
 
 def _shape(config: Mapping[str, Any]) -> Shape:
-    if is_ours(config):
-        return Shape.model_validate(config[MARK]["shape"])
-    return shape_of_config(config)
+    if not is_ours(config):
+        return shape_of_config(config)
+    shape = Shape.model_validate(config[MARK]["shape"])
+    if config.get("model_type") not in FAMILIES:
+        return shape
+    # transformers would obey a key that was edited since, such as a longer context's rope_scaling.
+    stated = shape_of_config(config)
+    edited = {key: getattr(stated, key) for key in differences(stated, shape) if key in _EDITABLE}
+    if "window" in edited:
+        edited["window_layers"] = stated.window_layers
+    return shape.model_copy(update=edited)
 
 
 @contextmanager

@@ -118,6 +118,7 @@ def _fixed(kind: str) -> dict[str, tuple[object, ...]]:
     fixed: dict[str, tuple[object, ...]] = {
         "hidden_act": ("gelu_pytorch_tanh",) if kind == "arcee" else ("silu", "swish"),
         "partial_rotary_factor": (1,),
+        "is_causal": (True,),
         "moe_layer_freq": (1,),
         "embed_layernorm": (False,),
         "apply_residual_connection_post_layernorm": (False,),

@@ -14,6 +14,7 @@ from seatrial.core.errors import BadInput
 from seatrial.core.shape import Shape
 from seatrial.distributed.pieces import Piece
 from seatrial.model.config import CONFIG_FILE, is_ours, read_config
+from seatrial.model.families import SCORER
 from seatrial.model.parameters import bias_names, tensor_sizes
 from seatrial.model.tensor_files import TensorReader, bytes_of, header_of
 from seatrial.model.tensor_names import VISION_TOWER, Theirs, their_tensors
@@ -43,7 +44,8 @@ def open_weights(folder: Path, shape: Shape) -> Iterator[Callable[..., Tensor]]:
         if name == "embed.weight" and shape.tied and parts[0].name not in places:
             untied = shape.model_copy(update={"is_scorer": False})  # a save may keep either name
             parts = their_tensors("head.weight", sizes[name], untied, config)
-        if name == "head.weight" and shape.is_scorer and parts[0].name not in places:
+        is_new = shape.is_scorer and SCORER not in str(config.get("architectures"))
+        if name == "head.weight" and is_new and parts[0].name not in places:
             return []
         for part in parts:
             if part.name not in places or places[part.name].size != part.size:

@@ -1,7 +1,7 @@
 """What each family calls our tensors, and which rows of theirs are which of ours."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from seatrial.core.shape import COLOURS, Shape
@@ -79,6 +79,44 @@ def their_tensors(
         Theirs(f"{one}.{leaf}", (sum(map(len, own)), *size[1:]), own)
         for one, own in zip(modules, rows, strict=True)
     ]
+
+
+def their_names(shape: Shape, kind: str) -> set[str]:
+    """All that a published family's text model may store, found without building the decoder."""
+    ours = ["embed.weight", "norm.weight", "head.weight"]
+    for layer in range(shape.layers):
+        ours += [f"blocks.{layer}.{name}" for name in _tensors_of_block(shape, layer)]
+    names = set()
+    for module, _, leaf in (name.rpartition(".") for name in ours):
+        is_routers = module.endswith("router") and leaf == "bias"
+        stored = "e_score_correction_bias" if is_routers else leaf
+        names |= {f"{one}.{stored}" for one in _text(module, shape, kind)}
+    return names
+
+
+def _tensors_of_block(shape: Shape, layer: int) -> Iterator[str]:
+    latent = ["kv_in", *["q_in"] * bool(shape.q_rank)]
+    inward = latent if shape.kv_rank else ["qkv"]
+    others = ["q", "kv", *(f"{one}_norm" for one in latent)] if shape.kv_rank else []
+    others += ["q_norm", "k_norm"] * shape.qk_norm
+    biased = {f"attention.{one}": shape.has_bias("qkv") for one in inward}
+    biased |= dict.fromkeys(
+        ("attention_norm", "ffn_norm", *(f"attention.{x}" for x in others)), False
+    )
+    biased["attention.out"] = shape.has_bias("out")
+    if shape.has_experts(layer):
+        owners = [
+            *(f"experts.{n}" for n in range(shape.experts)),
+            *["shared"] * bool(shape.shared_ffn),
+        ]
+        biased |= {f"ffn.{one}.{matrix}": False for one in owners for matrix in ("gate_up", "down")}
+        biased |= {"ffn.shared_gate": False} if shape.shared_gate else {}
+        biased["ffn.router"] = shape.bias_rate is not None
+    else:
+        biased["ffn.gate_up" if shape.is_gated else "ffn.up"] = shape.has_bias("up")
+        biased["ffn.down"] = shape.has_bias("down")
+    for module, has_bias in biased.items():
+        yield from (f"{module}.{leaf}" for leaf in ("weight", *["bias"] * has_bias))
 
 
 def _text(module: str, shape: Shape, kind: str) -> list[str]:

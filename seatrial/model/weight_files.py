@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,9 @@ from seatrial.core.messages import tr
 
 WHOLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+QUANTISED = re.compile(r"\.(weight_scale(_inv)?|scale_weight|qweight|qzeros|scales|absmax|SCB)$")
+"""The tensors that go with quantised weights."""
+_NUMBERED = re.compile(r"-(\d+)-of-(\d+)\.safetensors$")
 _TELECHATS = "transformer.word_embeddings.weight"
 _BYTES_A_READ, _SAMPLED_BYTES = 2**20, 2**14
 
@@ -43,11 +47,13 @@ def has_own_head(folder: Path) -> bool:
     """Whether the files hold a head that is not the embedding, whatever the config says."""
     places = places_in(folder)
     embedding, head = places.get(EMBEDDING) or places.get(_TELECHATS), places.get(HEAD)
-    if not (embedding and head):
-        return False
-    if embedding.end - embedding.start != head.end - head.start:
+    return bool(embedding and head and _differ(embedding, head))
+
+
+def _differ(one: Place, other: Place) -> bool:
+    if one.end - one.start != other.end - other.start:
         return True
-    return any(a != b for a, b in zip(_pieces(embedding), _pieces(head), strict=True))
+    return any(a != b for a, b in zip(_pieces(one), _pieces(other), strict=True))
 
 
 def sampled_hash(folder: Path) -> str:
@@ -64,8 +70,14 @@ def _indexed(folder: Path) -> dict[str, Place]:
     for name in named.values():
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(tr("its index names {}, which is outside it", name))
-    files = {name: places_of(folder / name) for name in set(named.values())}
-    return {tensor: files[name][tensor] for tensor, name in named.items()}
+    files = {name: places_of(folder / name) for name in sorted({*named.values()})}
+    places = {tensor: files[name][tensor] for tensor, name in named.items()}
+    # transformers takes only the files' names from the index, and loads all that they hold.
+    for tensor, place in (pair for own in files.values() for pair in own.items()):
+        if places.setdefault(tensor, place) != place and _differ(places[tensor], place):
+            both = (places[tensor].file.name, place.file.name, tensor)
+            raise ValueError(tr("{} and {} hold different values of {}", *both))
+    return places
 
 
 def _unindexed(folder: Path) -> dict[str, Place]:
@@ -74,6 +86,9 @@ def _unindexed(folder: Path) -> dict[str, Place]:
         if twice := places.keys() & (own := places_of(file)).keys():
             raise ValueError(tr("two files hold {}, and no index says which counts", min(twice)))
         places |= own
+    shards = [found for file in folder.glob("model*") if (found := _NUMBERED.search(file.name))]
+    if any(int(found[2]) != len(shards) for found in shards):
+        raise ValueError(tr("its shards are not those of one whole save, and it has no index"))
     return places
 
 
