@@ -50,6 +50,7 @@ _FREE_KEYS = (
     "data.workers",
     "data.scheduler",
     "data.strict",
+    "posttrain.strict",
     "compare.",
     "accept.",
     "calibration.",

@@ -1,56 +1,53 @@
-"""Reads conversations (Alpaca, ShareGPT, `messages`), and preferences as pairs, ranks or labels."""
+"""Reads SFT conversations, and preferences as pairs, ranks or labels."""
 
 import hashlib
 import json
-import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from seatrial.core.errors import BadInput
-from seatrial.core.messages import ngettext, tr
+from seatrial.core.messages import tr
 from seatrial.evaluation.prompts import Message
-from seatrial.files.numbers import parse_number
-from seatrial.files.tables import Row, as_typed, column_name, read_table
+from seatrial.files.audit import Audit
+from seatrial.files.names import columns_of
+from seatrial.files.tables import Row, note_unused, read_table, table_suffix
+from seatrial.stages.posttrain.layouts import RowReader
+from seatrial.stages.posttrain.ratings import judged, winners_in
+from seatrial.stages.posttrain.trees import is_tree, rows_of_trees
+from seatrial.stages.posttrain.turns import is_trained, shown
 
 _Read = TypeVar("_Read")
 
-_OTHER_NAMES = {
-    **dict.fromkeys(("instruction", "question", "query", "指令", "问题"), "prompt"),
-    **dict.fromkeys(("response", "completion", "answer", "回答", "答案"), "output"),
-    **dict.fromkeys(("responses", "outputs", "replies"), "output"),
-    "system_prompt": "system",
-    "context": "input",
-    **dict.fromkeys(("conversations", "conversation"), "messages"),
-    **dict.fromkeys(("score", "rating", "quality", "kto_tag"), "label"),
-}
-_ROLES = {
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model", "chatgpt"), "assistant"),
-    "system": "system",
-}
-
+# A table's header has one of these.
+_OPENING_COLUMNS = (
+    *("prompt", "question", "messages", "chosen", "input", "query", "context", "user"),
+    *("text", "history", "conversation_a"),
+)
 # A long list has quadratically many pairs, which would drown the other prompts.
 _PAIRS_A_PROMPT = 10
-_SCORES = {"score", "rating", "label"}
-_QUALITIES = {
-    **dict.fromkeys(("true", "yes", "good", "high", "好", "高", "优"), 1.0),
-    **dict.fromkeys(("medium", "fair", "ok", "中", "一般"), 0.5),
-    **dict.fromkeys(("false", "no", "bad", "low", "差", "低"), 0.0),
-}
 
 
 @dataclass(frozen=True)
 class Conversation:
     where: str
     prompt: tuple[Message, ...]
-    """It ends with the user's turn."""
+    """It ends with the user's turn, or with a tool's."""
     reply: str
+    """With any reasoning before it, in `<think>`."""
+    calls: str = ""
+    """The reply's tool calls, as JSON."""
+    tools: str = ""
+    """Those on offer, as JSON."""
+
+    @property
+    def turns(self) -> list[Message]:
+        calls = {"tool_calls": self.calls} if self.calls else {}
+        return [*self.prompt, {"role": "assistant", "content": self.reply} | calls]
 
     def lot(self, seed: int) -> float:
         """Its draw for the held-out split, from the opening question, so that variants agree."""
@@ -59,115 +56,12 @@ class Conversation:
         return int.from_bytes(digest[:6], "big") / 2**48
 
 
-def read_rows(path: Path, parse: Callable[[Row], _Read]) -> list[_Read]:
-    if not (rows := read_table(path, ["prompt"], _OTHER_NAMES)):
-        raise BadInput("{} has no rows. Add some.", path)
-    read = []
-    for row in rows:
-        try:
-            read.append(parse(_with_lists(row)))
-        except ValueError as error:
-            raise BadInput("{} {}.", row.where, error) from None
-    return read
-
-
-def taken_evenly(rows: Sequence[_Read], limit: int | None) -> list[_Read]:
-    """A sample from all over a file, which may be sorted by topic."""
-    count = min(len(rows), limit or len(rows))
-    return [rows[n * len(rows) // count] for n in range(count)]
-
-
-def _with_lists(row: Row) -> Row:
-    """Parses the lists that a table's cells hold as JSON."""
-    nested = dict(row.nested)
-    for name in ("history", "messages", "scores"):
-        if typed := row.cells.get(name, "").strip():
-            try:
-                nested[name] = list(json.loads(typed))
-            except (ValueError, TypeError, RecursionError):
-                raise ValueError(tr("has a `{}` that is no JSON list", name)) from None
-    return Row(row.where, row.cells, nested)
-
-
-def read_instructions(path: Path, limit: int | None = None) -> list[Conversation]:
-    return taken_evenly(read_rows(path, lambda row: answered(row, field(row, "output"))), limit)
-
-
-def field(row: Row, name: str) -> Any:
-    return row.nested.get(name, row.cells.get(name))
-
-
-def answered(row: Row, reply: Any) -> Conversation:
-    """`reply` is a text, one turn, a conversation that ends with it, or None if the row's does."""
-    turns = list(_context(row))
-    if reply is None and "prompt" in row.cells and "messages" not in row.nested:
-        reply = ""
-    if isinstance(reply, list) and not all(isinstance(one, dict) for one in reply):
-        raise ValueError(tr("has a list of replies. Give a file of those as posttrain.preferences"))
-    if reply is not None:
-        own = list(_turns(reply, "assistant"))
-        is_whole = any(turn["role"] == "user" for turn in own[:2]) and len(own) > 1
-        turns = own if is_whole else turns + own
-    while reply is None and turns and turns[-1]["role"] != "assistant":
-        turns.pop()  # a question that was never answered
-    turns = [
-        {"role": role, "content": "\n".join(turn["content"] for turn in same)}
-        for role, same in groupby(turns, lambda turn: turn["role"])
-    ]
-    if len(turns) < 2 or [turn["role"] for turn in turns[-2:]] != ["user", "assistant"]:
-        raise ValueError(
-            tr(
-                "has no question with its reply. Give `instruction` and `output`, or `messages` "
-                "or `conversations` in which the user and the assistant take turns"
-            )
-        )
-    return Conversation(row.where, tuple(turns[:-1]), turns[-1]["content"])
-
-
-def _context(row: Row) -> Iterator[Message]:
-    if system := row.cells.get("system", "").strip():
-        yield {"role": "system", "content": system}
-    for pair in row.nested.get("history", ()):
-        if not (isinstance(pair, list) and len(pair) == 2):
-            raise ValueError(tr("has a history that is no list of [question, reply] pairs"))
-        yield from (*_turns(pair[0], "user"), *_turns(pair[1], "assistant"))
-    yield from _turns(row.nested.get("messages", []), "user")
-    if "prompt" in row.nested:
-        yield from _turns(row.nested["prompt"], "user")
-    elif "messages" not in row.nested:
-        parts = (
-            row.cells.get(name, "").strip() for name in ("prompt", "question", "query", "input")
-        )
-        yield from _turns(text, "user") if (text := "\n".join(filter(None, parts))) else ()
-
-
-def _turns(given: Any, role: str) -> Iterator[Message]:
-    for turn in given if isinstance(given, list) else [given]:
-        named = {"role": role, "content": turn}
-        if isinstance(turn, dict):
-            named = {key.lower(): value for key, value in turn.items()}
-        speaker = column_name(str(named.get("role", named.get("from", role))))
-        text = named.get("content", named.get("value"))
-        if speaker not in _ROLES:
-            raise ValueError(
-                tr("has a turn of {!r}. Keep only system, user and assistant", speaker)
-            )
-        if str(named.get("weight")) in ("0", "0.0"):
-            raise ValueError(tr("has a turn of weight 0, and every reply is trained on. Remove it"))
-        if text is None or isinstance(text, list | dict):
-            raise ValueError(tr("has a turn whose `content` or `value` is no text"))
-        yield {
-            "role": _ROLES[speaker],
-            "content": as_typed(text).replace("\r\n", "\n").lstrip("\n").rstrip(),
-        }
-
-
 @dataclass(frozen=True)
 class Rated:
     conversation: Conversation
     quality: float
     is_label: bool = False
-    """Its quality can be held against another row's."""
+    """Its quality can be held against that of a reply to another prompt."""
 
 
 @dataclass(frozen=True)
@@ -180,76 +74,126 @@ class Pair:
         return self.chosen.prompt == self.rejected.prompt
 
 
-def read_preferences(path: Path, limit: int | None = None) -> list[list[Rated]]:
-    """Groups of replies to one prompt."""
+def read_instructions(
+    path: Path, limit: int | None = None, audit: Audit | None = None
+) -> list[Conversation]:
+    """Without an `audit` a bad row refuses the file."""
+    audit = audit or Audit(strict=True)
+
+    def parse(reader: RowReader) -> Conversation:
+        return _conversation(reader.where, *reader.instruction())
+
+    return taken_evenly(_parsed(path, _rows(path, False, audit), parse, audit), limit)
+
+
+def read_preferences(
+    path: Path, limit: int | None = None, audit: Audit | None = None
+) -> list[list[Rated]]:
+    """Groups of replies to one prompt. Without an `audit` a bad row refuses the file."""
+    audit = audit or Audit(strict=True)
+    winners = winners_in(rows := _rows(path, True, audit))
+
+    def parse(reader: RowReader) -> tuple[list[Rated], bool]:
+        found = judged(reader, winners)
+        read = (reader.conversation(one, may_be_whole=True) for one in found.replies)
+        rated = [
+            Rated(_conversation(reader.where, *one), quality, found.rivals == "file")
+            for one, quality in zip(read, found.qualities, strict=True)
+        ]
+        return rated, found.rivals != "row"
+
     groups: dict[object, list[Rated]] = defaultdict(list)
-    for number, rated in enumerate(read_rows(path, _rated)):
-        first = rated[0]
-        groups[json.dumps(first.conversation.prompt) if first.is_label else number] += rated
+    for number, (rated, joins) in enumerate(_parsed(path, rows, parse, audit)):
+        for one in rated:
+            groups[json.dumps(one.conversation.prompt) if joins else number].append(one)
     if not pairs_of(found := taken_evenly([*groups.values()], limit)):
         raise BadInput("{} prefers no reply to another. Add replies of different quality.", path)
     return found
 
 
-def pairs_of(groups: Sequence[Sequence[Rated]]) -> list[Pair]:
+def taken_evenly(rows: Sequence[_Read], limit: int | None) -> list[_Read]:
+    """A sample from all over a file, which may be sorted by topic."""
+    count = min(len(rows), limit or len(rows))
+    return [rows[n * len(rows) // count] for n in range(count)]
+
+
+def _rows(path: Path, as_ranks: bool, audit: Audit) -> list[Row]:
+    for column in _OPENING_COLUMNS:
+        try:
+            rows = read_table(path, [column], columns_of("conversations"), audit=audit)
+            break
+        except BadInput as error:
+            if "has no header with" not in str(error):
+                raise
+    else:
+        raise BadInput(
+            "{} has no header with `instruction`, `messages` or `chosen`. Add one.", path
+        )
+    if not rows:
+        raise BadInput("{} has no rows. Add some.", path)
+    return rows_of_trees(rows, as_ranks, audit) if is_tree(rows) else rows
+
+
+def _parsed(
+    path: Path, rows: Sequence[Row], parse: Callable[[RowReader], _Read], audit: Audit
+) -> list[_Read]:
+    read, unused, has_padding = [], [], table_suffix(path) == ".parquet"
+    for row in rows:
+        with audit.row():
+            try:
+                read.append(parse(reader := RowReader(row, audit, has_padding)))
+            except ValueError as error:
+                raise BadInput("{} {}.", row.where, error) from None
+            except RecursionError:
+                raise BadInput("{} {}.", row.where, tr("is nested too deeply")) from None
+            unused.append(reader.unused)
+    audit.refuse_if_nothing_is_left(len(read))
+    note_unused(unused, (), audit)
+    return read
+
+
+def _conversation(where: str, turns: Sequence[Message], tools: str) -> Conversation:
+    if len(turns) < 2 or turns[-1]["role"] != "assistant" or turns[-2]["role"] == "assistant":
+        raise ValueError(
+            tr(
+                "has no question with its reply. Give `instruction` and `output`, or `messages` "
+                "or `conversations` in which the user and the assistant take turns"
+            )
+        )
+    if not is_trained(last := turns[-1]):
+        raise ValueError(tr("has a last reply of weight 0, which leaves nothing to train on"))
+    return Conversation(
+        where, tuple(turns[:-1]), last["content"], last.get("tool_calls", ""), tools
+    )
+
+
+def pairs_of(groups: Sequence[Sequence[Rated]], audit: Audit | None = None) -> list[Pair]:
     """A labelled reply that has no rival for its own prompt meets one to another prompt."""
-    pairs, alone = [], []
+    pairs, alone, audit = [], [], audit or Audit()
     for group in groups:
         pairs += (own := list(islice(_within(group), _PAIRS_A_PROMPT)))
-        alone += [one for one in group if one.is_label and one.conversation.reply and not own]
+        alone += [one for one in group if one.is_label and _is_said(one) and not own]
     random.Random(0).shuffle(alone)
     alone.sort(key=lambda one: -one.quality)
     for better, worse in zip(alone[: len(alone) // 2], reversed(alone), strict=False):
         pairs += [Pair(better.conversation, worse.conversation)] * (better.quality > worse.quality)
+    paired = {id(side) for pair in pairs for side in (pair.chosen, pair.rejected)}
+    for one in (x.conversation for group in groups for x in group):
+        if id(one) not in paired:
+            what = tr("replies in no pair: tied, empty, the same as their rival or past ten pairs")
+            audit.note("left_out", "unpaired", what, tr("{}: {}", one.where, shown(one.turns[-1])))
     return pairs
+
+
+def _is_said(one: Rated) -> bool:
+    return bool(one.conversation.reply or one.conversation.calls)
 
 
 def _within(group: Sequence[Rated]) -> Iterator[Pair]:
     """The pairs within one group of replies, widest gap first."""
-    ranked = sorted((one for one in group if one.conversation.reply), key=lambda one: -one.quality)
+    ranked = sorted(filter(_is_said, group), key=lambda one: -one.quality)
     ranked = ranked[:_PAIRS_A_PROMPT] + ranked[_PAIRS_A_PROMPT:][-_PAIRS_A_PROMPT:]
     for gap in range(len(ranked) - 1, 0, -1):
         for a, b in zip(ranked, ranked[gap:], strict=False):
-            if a.quality > b.quality and a.conversation.reply != b.conversation.reply:
+            if a.quality > b.quality and a.conversation.turns != b.conversation.turns:
                 yield Pair(a.conversation, b.conversation)
-
-
-def _rated(row: Row) -> list[Rated]:
-    chosen, rejected, output = (field(row, name) for name in ("chosen", "rejected", "output"))
-    if chosen is not None and rejected is not None:
-        return [Rated(answered(row, chosen), 1), Rated(answered(row, rejected), 0)]
-    if "label" in row.cells:
-        return [Rated(answered(row, output), _quality(row.cells["label"]), is_label=True)]
-    if not (isinstance(output, list) and output):
-        raise ValueError(
-            tr(
-                "states no preference. Give `chosen` and `rejected`, a list in `output` with the "
-                "best first, or a reply with its `label`"
-            )
-        )
-    own = [one[key] for one in output if isinstance(one, dict) for key in _SCORES & one.keys()]
-    scores = (
-        own or row.nested.get("scores") or row.nested.get("label") or range(0, -len(output), -1)
-    )
-    if len(scores) != len(output):
-        raise ValueError(
-            ngettext(
-                "has {} replies and {} score",
-                "has {} replies and {} scores",
-                len(scores),
-                len(output),
-                len(scores),
-            )
-        )
-    return [
-        Rated(answered(row, one), _quality(str(x))) for one, x in zip(output, scores, strict=True)
-    ]
-
-
-def _quality(typed: str) -> float:
-    label = column_name(typed)
-    with suppress(ValueError, BadInput):
-        number = parse_number(label, "label", None) if "," in label else label
-        if math.isfinite(value := float(_QUALITIES.get(label, number))):
-            return value
-    raise ValueError(tr("has the label {!r}. Give a number, or good, medium or bad", typed))

@@ -22,7 +22,7 @@ from seatrial.files.tables import read_table
 from seatrial.stages.posttrain.conversations import Conversation, Pair
 from seatrial.stages.posttrain.runner import JobRunner
 from seatrial.stages.posttrain.spec import FilterSpec
-from seatrial.stages.posttrain.templating import Chat
+from seatrial.stages.posttrain.templating import Chat, parts_of
 from seatrial.training.dataset import Example, Text
 from seatrial.training.job import Tuning
 
@@ -58,6 +58,7 @@ def supervise(
         if text := chat.text(conversation):
             samples.append(Sample(conversation.where, is_held_out))
             texts.append(text)
+    chat.audit.refuse_if_nothing_is_left(len(texts))
     _sft_examples(samples, texts)  # too few are refused before any is scored
     if spec.filter.enabled or spec.select < 1:
         _score_and_choose(samples, texts, model, chat, runner)
@@ -65,7 +66,8 @@ def supervise(
     examples = _sft_examples(samples, texts)
     dropped = Counter(one.dropped for one in samples if one.dropped)
     measured: dict[str, float] = {f"sft_dropped/{why}": count for why, count in dropped.items()}
-    measured |= {"sft_samples": len(examples[0]), "sft_held_out": len(examples[1])}
+    kept = Counter(one.is_held_out for one in samples if not one.dropped)
+    measured |= {"sft_samples": kept[False], "sft_held_out": kept[True]}
     findings = Findings(files={"posttrain/scores": file})
     if spec.tune.enabled:
         model, trained = runner.train("sft", spec.tune, _SFT, model, examples)
@@ -112,7 +114,7 @@ def _sft_examples(
     sides: tuple[list[Example], list[Example]] = ([], [])
     for sample, text in zip(samples, texts, strict=True):
         if not sample.dropped:
-            sides[sample.is_held_out].append(Example(texts=[text]))
+            sides[sample.is_held_out].extend(Example(texts=[one]) for one in parts_of(text))
     if not all(sides):
         raise BadInput(
             ngettext(
@@ -173,6 +175,7 @@ def keep_representatives(
 def tokenised(sides: Sequence[Sequence[Pair]], chat: Chat) -> tuple[Paired, Paired]:
     """The tokenised preference pairs: those to train on, and those held out."""
     train, val = (_tokenised(side, chat) for side in sides)
+    chat.audit.refuse_if_nothing_is_left(len(train) + len(val))
     if not (train and val):
         raise BadInput(
             ngettext(
@@ -205,6 +208,9 @@ def align(
         if spec.sampling.enabled:
             sampled, found = _west_of_n(train, model, judge, chat, runner)
             findings |= found
+    for pair in (one for one, _ in (*train, *val) if spec.dpo.enabled and not one.shares_prompt):
+        what = tr("pairs whose sides have different prompts, which DPO cannot use")
+        chat.audit.note("left_out", "other_prompts", what, pair.chosen.where)
     train, val = ([one for one in side if one[0].shares_prompt] for side in (train, val))
     if spec.dpo.enabled and not (val and (train or sampled)):
         runner.sink(Notice("There was no DPO: it needs held-out pairs that answer one prompt."))
@@ -216,12 +222,17 @@ def align(
 
 def _tokenised(pairs: Sequence[Pair], chat: Chat) -> Paired:
     """Tokenises pairs, and drops those that truncation has made equal."""
-    both = [(pair, chat.text(pair.chosen), chat.text(pair.rejected)) for pair in pairs]
-    return [
-        (pair, Example(texts=[chosen.last_reply_alone(), rejected.last_reply_alone()]))
-        for pair, chosen, rejected in both
-        if chosen and rejected and chosen.tokens != rejected.tokens
-    ]
+    sides = {id(side): side for pair in pairs for side in (pair.chosen, pair.rejected)}
+    texts = {key: chat.text(side, last_alone=True) for key, side in sides.items()}
+    paired = []
+    for pair in pairs:
+        chosen, rejected = texts[id(pair.chosen)], texts[id(pair.rejected)]
+        if chosen and rejected and chosen.tokens != rejected.tokens:
+            paired.append((pair, Example(texts=[chosen, rejected])))
+        else:
+            what = tr("pairs that lost a side, or whose sides are equal within posttrain.seq_len")
+            chat.audit.note("left_out", "pairs", what, pair.chosen.where)
+    return paired
 
 
 def _pair_examples(paired: Paired) -> list[Example]:

@@ -137,6 +137,8 @@ class PosttrainSpec(Spec):
     """Pairs, ranked lists or quality labels."""
     template: UserPath | None = None
     """A Jinja chat template. Unset: the model's own, or else a plain one."""
+    strict: bool = False
+    """Whether a row that cannot be read or templated refuses its file. Otherwise it is counted."""
     limit: Count | None = None
     """Only this many rows of each file are used, for a short run."""
     val_share: Annotated[float, Field(gt=0, le=0.5)] = 0.1

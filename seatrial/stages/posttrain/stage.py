@@ -7,11 +7,11 @@ from typing import Any
 
 from seatrial.core.errors import BadInput
 from seatrial.core.installed import require
-from seatrial.core.messages import ngettext
 from seatrial.core.results import Findings
 from seatrial.core.store import Store, key_of
 from seatrial.core.updates import Notice, Progress, Sink, ignore
 from seatrial.core.writing import sha256_of
+from seatrial.files.audit import Audit
 from seatrial.model.config import shape_in
 from seatrial.stages.demo import demo_folder
 from seatrial.stages.emulation import labelled
@@ -33,6 +33,7 @@ from seatrial.stages.posttrain.templating import Chat, read_template
 
 _PLACES: dict[str, Any] = {
     **dict.fromkeys(("enabled", "model", "sft", "preferences", "template", "micro_batch"), True),
+    "strict": True,
     "synthesis": {"tree", "endpoint"},
     "labeller": {"endpoint", "categories", "labels"},
     "golden": {"questions", "templates"},
@@ -71,11 +72,11 @@ def check_posttraining(spec: PosttrainSpec, setup: PosttrainSetup) -> None:
             ranks,
         )
     if spec.sft:
-        read_instructions(spec.sft)
+        read_instructions(spec.sft, audit=Audit(spec.strict))
     if spec.preferences:
-        read_preferences(spec.preferences)
+        read_preferences(spec.preferences, audit=Audit(spec.strict))
     if spec.abilities.held_out:
-        read_instructions(spec.abilities.held_out)
+        read_instructions(spec.abilities.held_out, audit=Audit(spec.strict))
     check_labelling(spec)
     if spec.template:
         read_template(spec.template)
@@ -113,7 +114,7 @@ def posttrain(
     """`keep` is given each part's findings as it ends, in case a later one fails."""
     sink(Progress("reading the conversations", 0, 0))
     seq_len, start, findings = check_setup(spec, setup, model), model, Findings()
-    chat = Chat(model, spec.template, seq_len)
+    chat, audit = Chat(model, spec.template, seq_len, Audit(spec.strict)), Audit(spec.strict)
     runner = JobRunner(spec, setup, chat.save(out / "tokenizer"), seq_len, out, sink)
     sft, preferences = spec.sft, spec.preferences
     if spec.is_demo:
@@ -124,21 +125,23 @@ def posttrain(
                 "The post-training data is the demo's: generated questions about invented things."
             )
         )
-    conversations = read_instructions(sft, spec.limit) if sft else []
-    groups = read_preferences(preferences, spec.limit) if preferences else []
+    conversations = read_instructions(sft, spec.limit, audit) if sft else []
+    groups = read_preferences(preferences, spec.limit, audit) if preferences else []
 
     def add(found: Findings) -> None:
         nonlocal findings
         keep(findings := findings | labelled(found, setup.cluster))
 
-    wanted = read_instructions(own_file) if (own_file := spec.abilities.held_out) else []
+    own_file = spec.abilities.held_out
+    wanted = read_instructions(own_file, audit=audit) if own_file else []
     is_held_out = _split(
         spec.val_share, data_seed, conversations, [g[0].conversation for g in groups], also=wanted
     )
-    pairs = None
-    if groups and (spec.reward.enabled or spec.dpo.enabled):
-        sides = [[g for g in groups if is_held_out(g[0].conversation) == x] for x in (False, True)]
-        pairs = tokenised([*map(pairs_of, sides)], chat)
+    sides = [[g for g in groups if is_held_out(g[0].conversation) == x] for x in (False, True)]
+    paired = [pairs_of(side, audit) for side in sides]
+    add(audit.report("posttrain/reading", out, sink))
+    is_aligned = groups and (spec.reward.enabled or spec.dpo.enabled)
+    pairs = tokenised(paired, chat) if is_aligned else None
     split = [(one, is_held_out(one)) for one in conversations]
     if spec.synthesis.tree:
         synthetic, found = synthesise(model, runner)
@@ -162,8 +165,7 @@ def posttrain(
         model, found = align(pairs, model, chat, runner)
         add(found)
     add(Findings(environment={"posttrain_hash": posttraining_hash(spec)}))
-    for trouble, count in (+chat.troubles).items():
-        sink(Notice(_about(trouble, count)))
+    add(chat.audit.report("posttrain/template", out, sink))
     if model != start:
         add(Findings(files={"posttrain/model": model}))
     return Posttrained(model, findings)
@@ -176,28 +178,3 @@ def _split(
     lowest = {min(one.lot(seed) for one in file) for file in files if file}
     lowest |= {one.lot(seed) for one in also}
     return lambda one: one.lot(seed) <= share or one.lot(seed) in lowest
-
-
-def _about(trouble: str, count: int) -> str:
-    return {
-        "empty": ngettext(
-            "{:,} text had no reply, and was left out.",
-            "{:,} texts had no reply, and were left out.",
-            count,
-        ),
-        "too_long": ngettext(
-            "{:,} text had a question too long for posttrain.seq_len, and was left out.",
-            "{:,} texts had a question too long for posttrain.seq_len, and were left out.",
-            count,
-        ),
-        "shortened": ngettext(
-            "{:,} text lost its earliest turns to fit posttrain.seq_len.",
-            "{:,} texts lost their earliest turns to fit posttrain.seq_len.",
-            count,
-        ),
-        "cut": ngettext(
-            "{:,} text lost the end of its reply to fit posttrain.seq_len.",
-            "{:,} texts lost the end of their reply to fit posttrain.seq_len.",
-            count,
-        ),
-    }[trouble]

@@ -1,24 +1,38 @@
 """Conversations become tokens, through the model's chat template, with their replies marked."""
 
 import json
-import re
+import unicodedata
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-import jinja2
+from pydantic import Field
 
 from seatrial.core.errors import BadInput, first_line
 from seatrial.core.messages import tr
-from seatrial.core.text import NotText, read_text
 from seatrial.core.writing import write_atomically
-from seatrial.evaluation.prompts import Message, encode, without_system_turn, written_out
+from seatrial.evaluation.prompts import Message
+from seatrial.files.audit import Audit
 from seatrial.stages.posttrain.conversations import Conversation
+from seatrial.stages.posttrain.rendering import (
+    DATE,
+    FIX,
+    STAND_IN,
+    Form,
+    Template,
+    read_template,
+    reasoning_of,
+    squeezed,
+)
+from seatrial.stages.posttrain.turns import is_trained, shown
 from seatrial.training.dataset import Text
+
+__all__ = ["PLAIN_TEMPLATE", "Chat", "parts_of", "read_template"]
 
 PLAIN_TEMPLATE = (
     "{% for turn in messages %}"
@@ -26,25 +40,26 @@ PLAIN_TEMPLATE = (
     "{% else %}{{ '问：' if turn.role == 'user' }}{{ turn.content }}{{ '\\n' }}{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}答：{{ '\\n' }}{% endif %}"
 )
-_FIX = tr("Give another as posttrain.template.")
 # A prompt may leave its reply no less of the room than this.
 _REPLYS_SHARE = 0.25
 _MOST_CHARS_A_TOKEN = 64
-_PROBE = [{"role": role, "content": f"{role}0451"} for role in ("system", "user", "assistant")]
 
 
-def read_template(file: Path) -> str:
-    try:
-        text = read_text(file)
-        bare = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", text)  # transformers' own tag
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(bare)
-    except (OSError, NotText, jinja2.TemplateSyntaxError, RecursionError) as error:
-        raise BadInput("posttrain.template={} cannot be read: {}.", file, error) from None
-    return text
+class _Split(Text):
+    earlier: list[Text] = Field(exclude=True)
+    """Texts for the replies that this one lacks, or has in another form than they are given in."""
+
+
+def parts_of(text: Text) -> list[Text]:
+    """What SFT trains on for one conversation. Each reply has its loss in just one of them."""
+    own = Text(tokens=text.tokens, replies=text.replies)
+    return [*text.earlier, own] if isinstance(text, _Split) else [text]
 
 
 class Chat:
-    def __init__(self, model: Path, template: Path | None, seq_len: int) -> None:
+    def __init__(
+        self, model: Path, template: Path | None, seq_len: int, audit: Audit | None = None
+    ) -> None:
         from transformers import AutoTokenizer  # seconds that a refusal need not wait for
 
         try:
@@ -61,12 +76,20 @@ class Chat:
         own = read_template(template) if template else self._tokenizer.chat_template
         self._tokenizer.chat_template = own or "{{ bos_token }}" * opens + PLAIN_TEMPLATE
         self.seq_len, self._generation = seq_len, model / "generation_config.json"
-        self.troubles = Counter[str]()
-        probe = written_out(self._tokenizer, _FIX, _PROBE)
-        if not all(turn["content"] in probe for turn in _PROBE[1:]):
-            raise BadInput("The chat template does not write each turn's `content`. {}", _FIX)
-        # Mistral's writes it only before a question that is still open.
-        self._has_system_turn = _PROBE[0]["content"] in probe
+        self.audit, self._template = audit or Audit(), Template(self._tokenizer)
+        self._closing = self._template.tokens(self._template.closing)
+        self._opening_tokens = len(self._template.tokens(self._template.opening))
+        # Without an end mark the model would never learn to stop.
+        self._added_end = [] if self.ends & {*self._closing} else [self._tokenizer.eos_token_id]
+        self._closing += self._added_end
+        end = next(place for place, token in enumerate(self._closing, 1) if token in self.ends)
+        self._after_end = len(self._closing) - end  # Phi-3 writes more after the last reply
+        if self._added_end:
+            what = tr("chat templates that close no reply, so that an end mark is added")
+            self.audit.note("changed", "end_mark", what, self._tokenizer.eos_token)
+        if self._template.tells_the_date:
+            what = tr("chat templates that ask for today's date, and are given a fixed one")
+            self.audit.note("changed", "date", what, DATE)
 
     @cached_property
     def ends(self) -> frozenset[int]:
@@ -77,6 +100,10 @@ class Chat:
         known = [self._tokenizer.eos_token_id, *(more if isinstance(more, list) else [more])]
         return frozenset([*known, *closing[:1]])
 
+    @property
+    def troubles(self) -> Counter[str]:
+        return Counter({name.partition("/")[2]: n for name, n in self.audit.counts.items()})
+
     def save(self, folder: Path) -> Path:
         self._tokenizer.save_pretrained(folder)
         settings = self._generation_config | {"eos_token_id": sorted(self.ends)}
@@ -86,40 +113,39 @@ class Chat:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def prompt(self, turns: Sequence[Message]) -> tuple[list[Message], list[int]] | None:
+    def prompt(
+        self, turns: Sequence[Message], tools: str = "", form: Form | None = None
+    ) -> tuple[list[Message], list[int]] | None:
         """The latest turns that fit, as tokens. None if the last question alone does not."""
+        form = form or self._template.form_for(turns, tools)
         header = [turn for turn in turns[:1] if turn["role"] == "system"]
-        room, found, chars = self.seq_len * (1 - _REPLYS_SHARE), None, 0
+        room, starts, chars = self.seq_len * (1 - _REPLYS_SHARE), [], 0
         for start in reversed(range(len(turns))):
             if (chars := chars + len(turns[start]["content"])) > _MOST_CHARS_A_TOKEN * room:
                 break
-            if turns[start]["role"] == "user":
-                if len(tokens := self._tokens(kept := [*header, *turns[start:]])) > room:
-                    break
-                found = kept, tokens
-        return found
+            starts += [start] * (turns[start]["role"] == "user")
 
-    def text(self, conversation: Conversation) -> Text | None:
-        if not conversation.reply or not (found := self.prompt(conversation.prompt)):
-            self.troubles["too_long" if conversation.reply else "empty"] += 1
+        @cache
+        def tokens_from(start: int) -> list[int]:
+            written = self._template.written([*header, *turns[start:]], tools, form)
+            return self._template.tokens(written)
+
+        if starts and len(tokens_from(starts[-1])) > room:
+            del starts[bisect_right(starts, room, key=lambda start: len(tokens_from(start))) :]
+        return ([*header, *turns[starts[-1] :]], tokens_from(starts[-1])) if starts else None
+
+    def text(self, conversation: Conversation, last_alone: bool = False) -> Text | None:
+        """Its last reply, with the earlier ones that can share a text. `parts_of` has them all."""
+        try:
+            texts = self._texts(conversation, last_alone)
+        except BadInput as error:
+            self.audit.bad_row(BadInput("{}: {}", conversation.where, error))
             return None
-        reply = conversation.reply[: _MOST_CHARS_A_TOKEN * self.seq_len]
-        turns = [*found[0], {"role": "assistant", "content": reply}]
-        whole, spans = self._tokens(turns), []
-        for place in (n for n, turn in enumerate(turns) if n and turn["role"] == "assistant"):
-            before, through = self._tokens(turns[:place]), self._tokens(turns[: place + 1])
-            start, stop = (
-                max(1, len(commonprefix([before, through]))),
-                min(len(through), self.seq_len),
-            )
-            # Some templates rewrite earlier replies, which then cannot be placed.
-            if len(commonprefix([through, whole])) >= len(through) - 1 and start < stop:
-                spans.append((start, stop))
-        if not spans:
-            raise BadInput("The chat template does not write the assistant's replies. {}", _FIX)
-        self.troubles["shortened"] += len(found[0]) < len(conversation.prompt)
-        self.troubles["cut"] += len(whole) > self.seq_len
-        return Text(tokens=whole[: self.seq_len], replies=spans)
+        if len(texts) > 1:
+            what = tr("conversations split into several texts, so that every reply has a loss")
+            self.audit.note("changed", "split", what, conversation.where)
+            return _Split(tokens=texts[0].tokens, replies=texts[0].replies, earlier=texts[:0:-1])
+        return next(iter(texts), None)
 
     def completed(self, prompt: Sequence[int], reply: Sequence[int]) -> Text:
         """A finished reply is closed as the template closes those that trained the reward model."""
@@ -131,15 +157,81 @@ class Chat:
 
     def uninstructed(self, text: Text) -> Text:
         """Its last reply, token for token, as the answer to an empty question."""
-        opening, (start, stop) = self._tokens([{"role": "user", "content": ""}]), text.replies[-1]
+        opening = self._template.tokens(self._template.written([{"role": "user", "content": ""}]))
+        start, stop = text.replies[-1]
         tokens = opening + text.tokens[start:stop]
         return Text(tokens=tokens, replies=[(len(opening), len(tokens))])
 
-    @cached_property
-    def _closing(self) -> list[int]:
-        """What the template writes after a reply."""
-        tail = written_out(self._tokenizer, _FIX, _PROBE[1:]).rpartition(_PROBE[-1]["content"])[2]
-        return encode(self._tokenizer, [tail], True)[0]
+    def _texts(self, conversation: Conversation, last_alone: bool) -> list[Text]:
+        """From the last reply back. One that a later text has as it is given joins that text."""
+        turns, tools, where = conversation.turns, conversation.tools, conversation.where
+        form = self._template.form_for(turns, tools)
+        self._note_form(conversation, form)
+        places = [n for n, turn in enumerate(turns) if n and is_trained(turn)]
+        texts: list[tuple[list[int], list[tuple[int, int]]]] = []
+        first, header = len(turns), turns[: turns[0]["role"] == "system"]
+        for place in reversed(places[-1:] if last_alone else places):
+            reply = turns[place]
+            example = tr("{}: {}", where, shown(reply))
+            if not (reply["content"] or "tool_calls" in reply):
+                self.audit.note("left_out", "empty", tr("replies that are empty"), where)
+                continue
+            reply = reply | {"content": reply["content"][: _MOST_CHARS_A_TOKEN * self.seq_len]}
+            if first < place:
+                tokens, start = self._through([*header, *turns[first:place], reply], tools, form)
+                stop = len(commonprefix([tokens, texts[-1][0]]))
+                if start < stop >= len(tokens) - self._after_end:
+                    self._verify(reply, tokens[start:stop], example)
+                    texts[-1][1].insert(0, (start, stop))
+                    continue
+            if not (found := self.prompt(turns[:place], tools, form)):
+                what = tr("replies whose question is too long for posttrain.seq_len")
+                self.audit.note("left_out", "too_long", what, example)
+                continue
+            if (first := place - len(found[0]) + len(header)) > len(header):
+                what = tr("texts that lost their earliest turns to fit posttrain.seq_len")
+                self.audit.note("changed", "shortened", what, example)
+            tokens, start = self._through([*found[0], reply], tools, form, found[1])
+            if start >= min(len(tokens), self.seq_len):
+                raise BadInput("The chat template does not write the assistant's replies. {}", FIX)
+            if len(tokens) > self.seq_len:
+                what = tr("replies that lost their end to fit posttrain.seq_len")
+                self.audit.note("changed", "cut", what, example)
+            self._verify(reply, tokens[start:], example)
+            texts.append((tokens[: self.seq_len], [(start, min(len(tokens), self.seq_len))]))
+        return [Text(tokens=tokens, replies=replies) for tokens, replies in texts]
+
+    def _through(
+        self, turns: Sequence[Message], tools: str, form: Form, asked: list[int] | None = None
+    ) -> tuple[list[int], int]:
+        """The tokens up to the last reply's end, and where what the model must write begins."""
+        template = self._template
+        asked = asked or template.tokens(template.written(turns[:-1], tools, form))
+        tokens = template.tokens(template.with_reply(turns, tools, form)) + self._added_end
+        if (start := len(commonprefix([asked, tokens]))) < len(asked):
+            # The template opens a reply in one way, and writes a finished one in another.
+            other = [*turns[:-1], {"role": "assistant", "content": STAND_IN}]
+            own = len(commonprefix([template.tokens(template.written(other, tools, form)), tokens]))
+            start = min(start, own) if len(asked) - start <= self._opening_tokens else own
+        return tokens, max(1, start)
+
+    def _verify(self, reply: Message, scored: Sequence[int], example: str) -> None:
+        """The guard against all that a template or a tokenizer may do: is the target there?"""
+        text = _folded(self._tokenizer.decode(scored, clean_up_tokenization_spaces=False))
+        targets = [*reasoning_of(reply["content"])]
+        for call in json.loads(reply.get("tool_calls", "[]")):
+            targets += [call["function"]["name"], *call["function"]["arguments"]]
+        if lost := [target for target in targets if _folded(target) not in text]:
+            what = tr("parts of replies that the chat template or the tokenizer does not keep")
+            self.audit.note("left_out", "reply_parts", what, example, len(lost))
+
+    def _note_form(self, conversation: Conversation, form: Form) -> None:
+        for name, what in _departures(form):
+            self.audit.note("changed", name, what, conversation.where)
+        texts = (text for turn in conversation.turns for text in turn.values())
+        if mark := next(filter(None, map(self._template.control_in, texts)), None):
+            what = tr("conversations that name a control token, which is kept as plain text")
+            self.audit.note("guessed", "control_text", what, tr("{}: {}", conversation.where, mark))
 
     @cached_property
     def _generation_config(self) -> dict[str, Any]:
@@ -147,7 +239,15 @@ class Chat:
             return dict(json.loads(self._generation.read_bytes()))
         return {}
 
-    def _tokens(self, turns: Sequence[Message]) -> list[int]:
-        if turns[0]["role"] == "system" and not self._has_system_turn:
-            turns = without_system_turn(turns)
-        return encode(self._tokenizer, [written_out(self._tokenizer, _FIX, turns)], True)[0]
+
+def _departures(form: Form) -> Iterator[tuple[str, str]]:
+    if form.system != "turns":
+        yield "system", tr("system turns joined to a question, since the template drops them")
+    if form.tools_as_text:
+        yield "tools", tr("lists of tools put in the system turn, since the template drops them")
+    if form.calls == "text":
+        yield "calls", tr("conversations whose tool calls are text, since the template drops them")
+
+
+def _folded(text: str) -> str:
+    return squeezed(unicodedata.normalize("NFKC", text))
