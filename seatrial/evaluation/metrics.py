@@ -96,8 +96,6 @@ def exam_metrics(
 ) -> dict[str, float]:
     asked = {(one.handle, q.id): q for one in subjects for q in one.questions}
     metrics = {"eval/subjects": len(subjects), **_letters(predictions, asked)}
-    if any(one.stated is not None for one in predictions):
-        metrics["eval/unstated_answers"] = sum(one.stated is False for one in predictions)
     if predictions[0].answer is None:
         return metrics
     answers: Answers = {subject.handle: [] for subject in subjects}

@@ -1,9 +1,9 @@
 """Reads a multiple-choice exam: C-Eval, CMMLU, MMLU, or the user's own."""
 
 import json
-import unicodedata
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -13,65 +13,80 @@ import yaml
 from seatrial.core.errors import BadInput, suggest
 from seatrial.core.messages import ngettext, tr
 from seatrial.core.text import read_text
-from seatrial.evaluation.job import LETTERS, Letter, Question, Subject
-from seatrial.evaluation.sources import (
-    MAPPING_FILE,
-    Files,
-    by_split,
-    files_in,
-    one_copy,
-    split_named,
-)
+from seatrial.evaluation import sources
+from seatrial.evaluation.job import Question, Subject
+from seatrial.evaluation.options import Draft, Fields, exam_columns
+from seatrial.evaluation.questions import drafts_of, identity_of, questions_in
+from seatrial.evaluation.sources import MAPPING_FILE, MAPPING_FILES, split_named, stem_of
 from seatrial.evaluation.spec import EvalSpec
-from seatrial.files.tables import Row, read_table
+from seatrial.files.audit import Audit
+from seatrial.files.tables import Row, read_table, table_suffix
 
 _EXAMPLES_SPLIT = "dev"
-_COLUMNS = ["question", *LETTERS]
-_OTHER_NAMES = {
-    **dict.fromkeys(("题目", "问题", "题干"), "question"),
-    **dict.fromkeys(("答案", "正确答案", "标准答案", "参考答案", "answers"), "answer"),
-    "编号": "id",
-    "序号": "id",
-    "解析": "explanation",
-    "科目": "subject",
-    **{form.format(x): x for x in "abcd" for form in ("选项{}", "option {}", "option_{}")},
-}
+# The fullest first, since a title or a row can have one of these words too.
+_HEADERS = (["question", "A", "B"], ["question", "options"], ["question", "answer"], ["question"])
+_MMLU_COLUMNS = ["question", "A", "B", "C", "D", "answer"]
+_UNNAMED_SHEET = re.compile(r"(sheet|工作表|表)? ?\d*")
+# The hub's folders for a data set that has no subjects.
+_UNNAMED_FILE = ("data", "default", *sources.USUAL_SPLITS)
+
+Tables = dict[str, list[list[Draft]]]
+"""By subject, each table's questions."""
 
 
-def read_exam(path: Path, spec: EvalSpec) -> list[Subject]:
+def read_exam(path: Path, spec: EvalSpec, audit: Audit | None = None) -> list[Subject]:
     """Reads an exam from a folder, or from one table."""
-    split = split_named(spec.split)
+    audit, split = audit or Audit(spec.strict), split_named(spec.split)
     if spec.shots and split == _EXAMPLES_SPLIT:
         raise BadInput("eval.split=dev would show the questions as examples. Set eval.shots=0.")
-    asked, solved = _files(path, split)
+    asked, solved = _files(path, split, audit)
     wanted = [name.lower() for name in spec.subjects or ()]
     # A file is not read unless its subject is wanted, or may be named in one of its columns.
     chosen = wanted if wanted and set(wanted) <= asked.keys() else asked
-    rows = _rows({name: asked[name] for name in chosen}, spec)
-    examples = _rows({name: solved[name] for name in chosen if name in solved and spec.shots}, spec)
-    names = _subject_names(path if path.is_dir() else path.parent, spec.name, path.is_dir())
+    tables = _tables({name: asked[name] for name in chosen}, split, spec, audit)
+    examples, of_examples = Tables(), Audit(audit.strict)
+    if spec.shots:
+        files = {name: solved[name] for name in solved if name in chosen or name in tables}
+        files = files or (solved if len(solved) == len(asked) == 1 else {})
+        examples = _tables(files, _EXAMPLES_SPLIT, spec, of_examples)
+        # A workbook may have a sheet for each split.
+        books = {x: [f for f in asked[x] if table_suffix(f).startswith(".xls")] for x in chosen}
+        examples = examples or _tables(books, _EXAMPLES_SPLIT, spec, of_examples, by_sheet=True)
+    everything = [x for own in (*tables.values(), *examples.values()) for one in own for x in one]
+    names = _subject_names(path, spec.name, audit)
     subjects = []
-    for handle in dict.fromkeys(wanted or sorted(rows)):
-        if handle not in rows:
-            raise BadInput("eval.subjects: the exam has no {}. {}", handle, suggest(handle, rows))
+    for handle in dict.fromkeys(wanted or sorted(tables)):
+        if handle not in tables:
+            raise BadInput("eval.subjects: the exam has no {}. {}", handle, suggest(handle, tables))
+        if not (questions := questions_in(tables[handle], everything, spec.answers_from, audit)):
+            continue
+        shots = questions_in(
+            examples.get(handle, []), everything, spec.answers_from, of_examples, spec.cot
+        )
         name, category = names.get(
             handle, (handle.replace("_", " ") if spec.name == "mmlu" else handle, None)
         )
+        if not questions[0].answer and any(shot.several for shot in shots):
+            questions = [one.model_copy(update={"several": True}) for one in questions]
         subjects.append(
             Subject(
                 handle=handle,
                 name=name,
                 category=category,
-                examples=_examples(examples.get(handle, []), handle, spec),
-                questions=questions_of(rows[handle])[: spec.limit],
+                examples=_examples(shots, questions, handle, spec, audit),
+                questions=questions[: spec.limit],
             )
         )
+    audit.refuse_if_nothing_is_left(len(subjects))
+    if not subjects:
+        raise BadInput("{} has no questions. Add some, or remove the file.", path)
+    sources.add_entries(of_examples, audit, of_examples=True)
     unanswered = [subject.handle for subject in subjects if not subject.questions[0].answer]
     if 0 < len(unanswered) < len(subjects):
         raise BadInput(
             "{} has no answer, but other subjects have theirs. Add its `answer` column, or leave "
             "it out with eval.subjects.",
-            rows[unanswered[0]][0].where,
+            tables[unanswered[0]][0][0].row.where,
         )
     return subjects
 
@@ -83,19 +98,21 @@ def known_subjects(exam: str) -> dict[str, list[str]]:
     return yaml.safe_load(text).get(exam, {})
 
 
-def _files(path: Path, split: str) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
+def _files(
+    path: Path, split: str, audit: Audit
+) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
     """By subject: the questions' files, and the examples'."""
     if not path.is_dir():
-        subject = path.stem.lower().removesuffix(f"_{split}").removesuffix("_test")
+        subject = stem_of(path).removesuffix(f"_{split}").removesuffix("_test")
         names = {subject, f"{subject}_{_EXAMPLES_SPLIT}", _EXAMPLES_SPLIT}
         beside = [*path.parent.iterdir(), *(path.parent.parent / _EXAMPLES_SPLIT).glob("*")]
         alike = [file for file in beside if file.suffix == path.suffix and file != path]
-        return {subject: [path]}, {subject: [f for f in alike if f.stem.lower() in names][:1]}
-    files: Files = by_split(path, split)
-    if not (
-        asked := files.get(split)
-        or (files.get("") if files.keys() <= {"", _EXAMPLES_SPLIT} else None)
-    ):
+        return {subject: [path]}, {subject: [f for f in alike if stem_of(f) in names][:1]}
+    files = sources.by_split(path, split, audit)
+    if asked := files.get(split):
+        for file in (file for own in files.get("", {}).values() for file in own):
+            sources.note_aside(file, audit)
+    elif not (asked := files.get("") if files.keys() <= {"", _EXAMPLES_SPLIT} else None):
         others = [name for name in files if name]
         fix = suggest(split, others) if others else tr("Give the folder that holds dev/ and val/.")
         raise BadInput(
@@ -104,50 +121,117 @@ def _files(path: Path, split: str) -> tuple[dict[str, list[Path]], dict[str, lis
     return asked, files.get(_EXAMPLES_SPLIT, {})
 
 
-def _rows(files: dict[str, list[Path]], spec: EvalSpec) -> dict[str, list[Row]]:
-    rows = defaultdict(list)
-    headless = [*_COLUMNS, "answer"] if spec.name == "mmlu" else None
-    keeps_crlf = spec.protocol == "lm_eval"  # some of C-Eval's cells have it, and its prompts too
+def _tables(
+    files: dict[str, list[Path]], split: str, spec: EvalSpec, audit: Audit, by_sheet: bool = False
+) -> Tables:
+    tables: Tables = defaultdict(list)
     for subject, paths in files.items():
-        for path in one_copy(paths, subject):
-            if not (table := read_table(path, _COLUMNS, _OTHER_NAMES, headless, keeps_crlf)):
-                raise BadInput("{} has no questions. Add some, or remove the file.", path)
+        for path in sources.one_copy(paths, subject, audit):
+            try:
+                rows = _rows(path, spec, Audit() if by_sheet else audit)
+            except BadInput as error:
+                # Notes are saved as text too.
+                if table_suffix(path) != ".txt" or len(files) == 1 or audit.strict:
+                    raise
+                sources.note_unread(error, audit)
+                continue
+            rows = [*_of_split(rows, split, by_sheet)]
             is_filed = split_named(path.parent.name) in (split_named(spec.split), _EXAMPLES_SPLIT)
-            for row in table:
-                own = "" if is_filed else row.cells.get("subject", "").strip().lower()
-                rows[own or subject].append(row)
-    return rows
+            has_sheets = not is_filed and len({row.sheet for row in rows}) > 1
+            groups = defaultdict(list)
+            for draft in drafts_of(rows, audit):
+                own = "" if is_filed else _own_subject(draft.row, subject, has_sheets)
+                groups[own or subject, draft.row.sheet].append(draft)
+            for (handle, _), drafts in groups.items():
+                tables[handle].append(drafts)
+    return dict(tables)
 
 
-def _subject_names(folder: Path, exam: str, search: bool) -> dict[str, tuple[str, str | None]]:
+def _rows(path: Path, spec: EvalSpec, audit: Audit) -> list[Row]:
+    keeps_crlf = spec.protocol == "lm_eval"  # some of C-Eval's cells have it, and its prompts too
+    tries = [(header, None) for header in _HEADERS[: 3 if spec.name == "mmlu" else None]]
+    best: tuple[list[Row], Audit] | None = None
+    errors = []
+    for header, headless in [*tries, *[(_HEADERS[0], _MMLU_COLUMNS)] * (spec.name == "mmlu")]:
+        own = Audit(audit.strict)
+        try:
+            rows = read_table(path, header, exam_columns(), headless, keeps_crlf, audit=own)
+        except BadInput as error:
+            errors.append(error)
+            continue
+        best = (rows, own) if not best or len(rows) > len(best[0]) else best
+        if "left_out/sheets" not in own.entries:  # else another sheet may have another header
+            break
+    if not best:
+        raise next((one for one in errors if "has no header" not in str(one)), errors[0])
+    if not best[0]:
+        raise BadInput("{} has no questions. Add some, or remove the file.", path)
+    sources.add_entries(best[1], audit)
+    return best[0]
+
+
+def _of_split(rows: Sequence[Row], split: str, by_sheet: bool) -> Iterator[Row]:
+    """Sheets that are named after splits are those, if one of them is the split wanted."""
+    named = {split_named(row.sheet) for row in rows}
+    for row in rows:
+        is_other = split in named and split_named(row.sheet) in sources.USUAL_SPLITS
+        if split_named(row.sheet) == split or not (by_sheet or is_other):
+            yield row
+
+
+def _own_subject(row: Row, of_file: str, has_sheets: bool) -> str:
+    fields, sheet = Fields(row, set()), row.sheet.strip().lower()
+    is_named = has_sheets and not _UNNAMED_SHEET.fullmatch(sheet)
+    names = [fields.name_of("subject"), of_file in _UNNAMED_FILE and fields.name_of("category")]
+    given = next((row.cells[name] for name in names if name and name in row.cells), "")
+    return given.strip().lower() or sheet * is_named
+
+
+def _subject_names(path: Path, exam: str, audit: Audit) -> dict[str, tuple[str, str | None]]:
     names = {
         handle: (name, next(iter(more), None))
         for handle, (name, *more) in known_subjects(exam).items()
     }
-    near = files_in(folder) if search else [folder / MAPPING_FILE, folder.parent / MAPPING_FILE]
-    for path in [file for file in near if file.name == MAPPING_FILE and file.exists()][:1]:
+    near = [folder / name for name in MAPPING_FILES for folder in path.parents[:2]]
+    near = sources.files_in(path) if path.is_dir() else near
+    found = [file for name in MAPPING_FILES for file in near if file.name == name and file.exists()]
+    for file in found[:1]:
         try:
-            mapping = json.loads(read_text(path))
-            names |= {
-                key.lower(): (str(name), str(kind)) for key, (_, name, kind) in mapping.items()
-            }
-        except (OSError, ValueError, TypeError, AttributeError, RecursionError):
-            raise BadInput(
-                "{} cannot be read. It should map each handle to [English name, Chinese name, "
-                "category].",
-                path,
-            ) from None
+            mapping = json.loads(read_text(file))
+            names |= {key.lower(): _name_and_category(one) for key, one in mapping.items()}
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            if file.name == MAPPING_FILE:
+                raise BadInput(
+                    "{} cannot be read. It should map each handle to [English name, Chinese name, "
+                    "category].",
+                    file,
+                ) from None
+            sources.note_aside(file, audit)
     return names
 
 
-def _examples(rows: list[Row], handle: str, spec: EvalSpec) -> list[Question]:
-    solved = [
-        shot
-        for shot in questions_of(rows, spec.cot)
-        if shot.answer and (shot.explanation or not spec.cot)
-    ]
+def _name_and_category(given: object) -> tuple[str, str | None]:
+    if isinstance(given, str):
+        return given, None
+    if isinstance(given, dict):
+        return str(given["name"]), str(given.get("category") or "") or None
+    _, name, category = given if isinstance(given, list) else ()
+    return str(name), str(category)
+
+
+def _examples(
+    shots: list[Question], asked: list[Question], handle: str, spec: EvalSpec, audit: Audit
+) -> list[Question]:
+    solved, known = list[Question](), {*map(identity_of, asked if spec.shots else ())}
+    for shot in (one for one in shots if one.answer and (one.explanation or not spec.cot)):
+        if len(solved) == spec.shots:
+            break
+        if identity_of(shot) in known:
+            sources.note_leaked(tr("{}: {}", handle, shot.text), audit)
+        else:
+            solved.append(shot)
     if len(solved) < spec.shots:
-        raise BadInput(
+        error = BadInput(
             ngettext(
                 "eval.shots={} needs as many {} examples of {} in dev/, and there is {}. Set "
                 "eval.shots={}.",
@@ -161,45 +245,9 @@ def _examples(rows: list[Row], handle: str, spec: EvalSpec) -> list[Question]:
                 len(solved),
             )
         )
-    return solved[: spec.shots]
-
-
-def questions_of(rows: list[Row], explained: bool = False) -> list[Question]:
-    answered = any(row.cells.get("answer", "").strip() for row in rows)
-    questions: dict[str, Question] = {}
-    for number, row in enumerate(rows):
-        cells = row.cells
-        if not cells.get("question", "").strip():
-            raise BadInput("{} has no question. Fill it in, or remove the row.", row.where)
-        if "answer" in row.nested:
-            raise BadInput("{} has a list as its answer. Give one letter.", row.where)
-        if (key := cells.get("id", "").strip() or str(number)) in questions:
-            raise BadInput("{} repeats the id {}. Give each question its own.", row.where, key)
-        a, b, c, d = _options(row)
-        questions[key] = Question(
-            id=key,
-            text=cells["question"],
-            options=(a, b, c, d),
-            answer=_answer(row) if answered else None,
-            explanation=cells.get("explanation") if explained else None,
-        )
-    return list(questions.values())
-
-
-def _options(row: Row) -> Iterable[str]:
-    listed = row.nested.get("choices") or row.nested.get("options")
-    options = listed if isinstance(listed, list) else [row.cells.get(x.lower()) for x in LETTERS]
-    if len(options) != len(LETTERS) or None in options or row.cells.get("e", "").strip():
-        raise BadInput(
-            "{} does not have four options. Give A, B, C and D, or `choices`.", row.where
-        )
-    return map(str, options)
-
-
-def _answer(row: Row) -> Letter:
-    typed = row.cells.get("answer", "")
-    answer = unicodedata.normalize("NFKC", typed).strip().upper()
-    for number, letter in enumerate(LETTERS):
-        if answer == letter or (answer == str(number) and "choices" in row.nested):  # as on the hub
-            return letter
-    raise BadInput("{} has the answer {!r}. It must be A, B, C or D.", row.where, typed)
+        if shots and not solved and "left_out/leaked_examples" in audit.entries:
+            raise BadInput("The examples of {} are its own questions. Set eval.shots=0.", handle)
+        if audit.strict or not solved:
+            raise error
+        sources.note_few_examples(error, audit)
+    return solved

@@ -30,17 +30,19 @@ _CUE = re.compile(
 )
 _OPENING = re.compile(r"(?:[\s:*_`$\"'“‘「【(\[{]|选项|\\boxed|(?i:option|choice|letter)s?\b)*")
 _CLOSING = r"[*`$\"”’」】)\]}]*"
-_GROUP = re.compile(rf"([A-Z]+|[a-z])(?![A-Za-z0-9=+^_'<>-]|\.[a-z]| [=+<>] )({_CLOSING})")
+_GROUP = re.compile(rf"([A-Z]+|[a-z])(?![A-Za-z0-9=+^_'>-]|<(?![/|])|\.[a-z]| [=+<>] )({_CLOSING})")
 _JOINED = re.compile(r"项? ?(?:(或者?|还是|/|,? ?or\b)|,? ?and\b|[,、;&和与及]|) ?(?:选项)?[*(\[]*")
 # What may follow a letter. After anything else it is the article, the pronoun, or as in B超.
 _AFTER_A_LETTER = re.compile(
-    r"$|[^\w ]| (?![a-z])| (?:and|or|because|since|as)\b|项|选项|[和与及或]"
+    r"$|[^\w ]| (?![a-z])| (?:and|or|because|since|as)\b|项|选项|[和与及或还]"
 )
+_ENDS_A_LINE = re.compile(r"\W*$|[.。:,!]| (?![a-z])")
 _AFTER_THE_FIRST = re.compile(r"正确|因为|是|吧|了|最| (?:is|which|given|based|here|for|with)\b")
 _SUPPOSED = re.compile(
     r"(?:如果|假如|假设|倘若|要是|若|是否|不认为|不觉得|不能说|并非|有人|\b(?:if|suppose|assum\w+|whether"
     r"|n[o']t (?:think|believe|say|sure))\b|n't (?:think|believe))[^,.;:。!?\n]*$"
-    r"|(?:[不没未别勿](?:能|应该?|该|要|会|可以?|有)?|[误错]|错误的?|排除|(?:not|n't|never|wrong|incorrect) )$",
+    r"|(?:[不没未别勿](?:能|应该?|该|要|会|可以?|有)?|[误错]|错误的?|排除"
+    r"|(?:not|n't|never|wrong|incorrect) )$",
     re.IGNORECASE,
 )
 _TAKEN_BACK = re.compile(
@@ -152,6 +154,10 @@ def _answer_in(
         return letters[spelt]
     if not found or _TAKEN_BACK.match(text, end):
         return None
+    if is_alone and (rest := text[end:]).strip("、.。:* ") not in filter(None, options):
+        is_denied = _DENIED.search(re.split("[,。;]", rest[1:])[0])
+        if is_denied or not _ENDS_A_LINE.match(rest):
+            return None
     return "" if is_hedged else "".join(set(found))
 
 

@@ -209,13 +209,14 @@ class QuestionScorer:
             return []
         prompting, wording = self._prompting, prompts.wording_of(self._prompting)
         is_thinking = bool(self._open_block and self._reasoning_tokens)
-        own = tuple(one.question.options[0].partition("\n")[0] for one in asked)
         # A plain prompt's examples show where an answer ends. Otherwise it may yet be corrected.
         shown_end = re.compile(rf"{wording.conclude}.*(?=\n\n)" if prompting.shots else "(?!)")
 
-        def own_part(text: str) -> str:
+        def own_part(text: str, some: list[_Asked]) -> str:
+            """A reply may go through its own options, which is no invented question."""
             if prompting.chat or (reply := after_thinking(text)) is None:
                 return text
+            own = tuple(one.question.options[0].partition("\n")[0] or "\n" for one in some)
             ends = [
                 x.start() for x in _INVENTED_QUESTION.finditer(reply) if not x[1].startswith(own)
             ]
@@ -229,14 +230,14 @@ class QuestionScorer:
             self._lm,
             [one.letters[0].tokens for one in asked],
             max(limit, prompting.thinking_tokens * is_thinking),
-            lambda text: own_part(text) != text,
+            lambda text: own_part(text, asked) != text,
             self._job.batch_tokens,
             self._on_pass,
             prompting.thinking_tokens,
         )
         written = []
         for one, reply in zip(asked, replies, strict=True):
-            question, text, whole = one.question, own_part(reply.text), one.prompt
+            question, text, whole = one.question, own_part(reply.text, [one]), one.prompt
             if self._reasoning_tokens:
                 steps = text.rpartition(wording.conclude)[0] if wording.conclude in text else text
                 whole += f"{steps.rstrip()}\n{wording.conclude}"

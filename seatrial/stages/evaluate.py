@@ -15,6 +15,7 @@ from seatrial.core.results import RESULT_FILE, Findings, Result
 from seatrial.core.store import Store, code_version, key_of
 from seatrial.core.updates import Notice, Progress, Sink, Update, ignore
 from seatrial.core.writing import sha256_of, write_atomically
+from seatrial.evaluation.caveats import caveats_of
 from seatrial.evaluation.graph import grounded
 from seatrial.evaluation.job import (
     CheckpointOrigin,
@@ -40,6 +41,7 @@ from seatrial.files.audit import Audit
 from seatrial.files.locations import locate
 from seatrial.launch.spec import Cluster
 from seatrial.launch.supervisor import run_jobs
+from seatrial.model.weight_audit import check_model_folder
 from seatrial.stages.demo import demo_folder
 from seatrial.stages.emulation import labelled
 
@@ -50,14 +52,15 @@ _LITTLE_LETTER_MASS = 0.1
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 
 
-def load_exam(spec: EvalSpec, store: Store, demo_seed: int = 0) -> Exam:
+def load_exam(spec: EvalSpec, store: Store, demo_seed: int = 0, audit: Audit | None = None) -> Exam:
+    """`audit` is filled with what was left out, changed or guessed. Pass it on to `evaluate`."""
     if spec.name == "demo":
         if spec.path:
             raise BadInput("eval.path cannot be combined with eval=demo. Set eval=ceval.")
-        return read_exam(demo_folder(store, demo_seed) / "exam", spec)
+        return read_exam(demo_folder(store, demo_seed) / "exam", spec, audit)
     if spec.path is None:
         raise BadInput("eval.path is not set. Give the exam's folder, or set eval.enabled=false.")
-    return (read_task if spec.template else read_exam)(local_copy(spec.path, store), spec)
+    return (read_task if spec.template else read_exam)(local_copy(spec.path, store), spec, audit)
 
 
 def exam_hash(exam: Exam) -> str:
@@ -97,9 +100,11 @@ def evaluate(
     out: Path,
     sink: Sink = ignore,
     ranks: int = 1,
+    audit: Audit | None = None,
 ) -> Findings:
     """Answers that an earlier attempt left in `out` are kept, if nothing has changed since."""
-    findings = _sit(spec, exam, model, cluster, out, sink, ranks)
+    findings = (audit or Audit()).report("eval", out, sink)
+    findings |= _sit(spec, exam, model, cluster, out, sink, ranks)
     if not spec.graph:
         return findings
 
@@ -139,7 +144,7 @@ def _sit(
         run_jobs([job], cluster, out, listen)
     predictions = predictions_of(job)
     metrics = metrics_of(job, predictions) | {"eval/resumed_questions": kept}
-    _warn(metrics, predictions, spec, sink)
+    _warn(metrics, job, predictions, spec, sink)
     environment = _environment(spec, exam) | ({"model_hash": weights} if spec.model else {})
     return labelled(Findings(metrics, {}, _write(job, predictions, out), environment), cluster)
 
@@ -149,7 +154,7 @@ def _sit_served(spec: EvalSpec, exam: Exam, out: Path, sink: Sink) -> Findings:
     job, audit = score_job(spec, exam, Path(), out / "answers" / "endpoint"), Audit()
     served = sit_served(job, spec, audit, sink)
     metrics = metrics_of(job, served.predictions) | served.metrics
-    _warn(metrics, served.predictions, spec, sink)
+    _warn(metrics, job, served.predictions, spec, sink)
     environment = _environment(spec, exam) | {"exam_served": served.method}
     findings = Findings(metrics, {}, _write(job, served.predictions, out), environment)
     return findings | audit.report("eval/served", out, sink)
@@ -182,8 +187,7 @@ def metrics_of(
     return scores | {
         "eval/questions": len(predictions),
         "eval/mean_shots": fmean(prediction.shots for prediction in predictions),
-        "eval/shortened_prompts": sum(one.shots < job.prompting.shots for one in predictions),
-        "eval/truncated_prompts": sum(prediction.truncated for prediction in predictions),
+        **{f"eval/{one.name}": len(one.places) for one in caveats_of(job, predictions)},
     }
 
 
@@ -217,7 +221,11 @@ def _write(
 
 
 def _warn(
-    metrics: dict[str, float], predictions: Sequence[object], spec: EvalSpec, sink: Sink
+    metrics: dict[str, float],
+    job: ScoreJob,
+    predictions: Sequence[Prediction | TaskPrediction],
+    spec: EvalSpec,
+    sink: Sink,
 ) -> None:
     if not {"eval/accuracy", "eval/f1"} & metrics.keys():
         sink(
@@ -232,20 +240,15 @@ def _warn(
         sink(
             Notice(
                 tr(
-                    "The model gives the letters A to D only {:.1%} of its probability: it does "
+                    "The model gives the options' letters only {:.1%} of its probability: it does "
                     "not follow the exam's format, so its score by letter says little.",
                     mass,
                 )
             )
         )
-    troubles = {
-        "shortened_prompts": tr("prompts lost examples to fit the model's context."),
-        "truncated_prompts": tr("prompts were cut to fit the model's context."),
-        "unstated_answers": tr("reasonings named no answer, so the likeliest letter stands."),
-    }
-    for name, words in troubles.items():
-        if count := metrics.get(f"eval/{name}"):
-            sink(Notice(tr("{} of {} {}", count, len(predictions), words)))
+    for caveat in caveats_of(job, predictions):
+        if caveat.places and caveat.is_shown:
+            sink(Notice(caveat.notice(len(predictions))))
 
 
 def find_model(given: str, step: int | None = None, key: str = "eval.model") -> Path:
@@ -257,6 +260,7 @@ def find_model(given: str, step: int | None = None, key: str = "eval.model") -> 
         raise BadInput("eval.step={} needs a run's folder as eval.model. Drop one of them.", step)
     if (folder / MANIFEST_FILE).exists() and steps_among([folder.name]):
         return folder
+    check_model_folder(folder)
     if not (folder / "config.json").exists():
         raise BadInput(
             "{}={} has no config.json. Give a Hugging Face folder, or the folder of a run that "

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from seatrial.backends.profiles import DeviceProfile, find_profile, profile_reported_as
@@ -14,7 +14,9 @@ from seatrial.core.messages import tr
 from seatrial.core.results import RECIPE_FILE, Findings, Result
 from seatrial.core.updates import Notice, Sink
 from seatrial.core.writing import folder_in_one_piece
+from seatrial.files.audit import Audit
 from seatrial.launch.timing_lock import turn
+from seatrial.model.weight_audit import audit_model_folder
 from seatrial.stages.data.stage import PreparedData, prepare_data, prepared_before
 from seatrial.stages.doctor.profile import chosen_profile, home_profile_file
 from seatrial.stages.doctor.stage import DoctorReport, every_device, examine
@@ -180,14 +182,23 @@ def posttrain_trial(
     return model
 
 
+def model_audit(key: str, given: object, out: Path, sink: Sink) -> Findings:
+    """What is passed over in the folder of the model that `key` names, if it names one."""
+    audit = Audit()
+    if given:
+        with suppress(BadInput):  # a run's checkpoint, which is ours
+            audit_model_folder(find_model(str(given), key=key), audit)
+    return audit.report(key.replace(".", "/"), out, sink)
+
+
 def final_exam(request: Request, trained: Path | None, out: Path, sink: Sink) -> Findings:
     spec = request.spec
-    exam = load_exam(spec.eval, spec.store, spec.data.seed)
+    exam = load_exam(spec.eval, spec.store, spec.data.seed, audit := Audit(spec.eval.strict))
     given = spec.eval.model or str(trained)
     model = Path() if spec.eval.endpoint else find_model(given, spec.eval.step)
     if not (spec.eval.model or spec.eval.chat):
         _take_answers(request.out / "posttrain" / "after", out)
-    return evaluate(spec.eval, exam, model, spec.cluster, out, sink, spec.parallel.ranks)
+    return evaluate(spec.eval, exam, model, spec.cluster, out, sink, spec.parallel.ranks, audit)
 
 
 def exams_around_posttraining(
@@ -197,7 +208,9 @@ def exams_around_posttraining(
     if not request.examines_posttraining or after == before:
         return
     spec = request.spec
-    exam = load_exam(spec.eval, spec.store, spec.data.seed)
+    exam = load_exam(spec.eval, spec.store, spec.data.seed, audit := Audit(spec.eval.strict))
+    if "eval" not in request.stages:  # which would report it
+        yield audit.report("posttrain/exam", out, sink)
     # The model may have had no chat template before.
     unset = dict.fromkeys(["graph", "model", "endpoint"])
     plain = spec.eval.model_copy(update={"chat": False, **unset})

@@ -27,16 +27,15 @@ def test_options_stay_as_typed_and_a_lower_case_answer_counts(tmp_path):
     [
         ([ROW, [1, *ROW[1:-1], "E"]], {}, r"law_val\.csv, line 3 has the answer 'E'"),
         ([ROW, [1, *ROW[1:-1], ""]], {}, "line 3 has the answer ''"),
-        ([ROW, ROW], {}, "line 3 repeats the id 0"),
         ([], {}, "no questions"),
         ([ROW], {"subjects": "lwa"}, "Did you mean law"),
-        ([ROW], {"split": "valid"}, "Did you mean val"),
+        ([ROW], {"split": "vals"}, "Did you mean val"),
         ([ROW], {"shots": 5}, r"Set eval\.shots=0"),
     ],
 )
 def test_a_broken_exam_is_refused_with_its_place(tmp_path, rows, changes, message):
     with pytest.raises(BadInput, match=message):
-        read(write_exam(tmp_path, {"law": rows}), **changes)
+        read(write_exam(tmp_path, {"law": rows}), strict=True, **changes)
 
 
 @pytest.mark.parametrize(("split", "questions"), [("val", 1346), ("test", 12_342)])

@@ -109,10 +109,10 @@ def test_a_zips_entries_stay_inside_the_store(read, clean, tmp_path):
     [
         ("law.jsonl", json.dumps(RECORDS[0]) + "\n{", r"law\.jsonl, line 2 is not JSON"),
         ("law.jsonl", "[" * 100_000, "nested too deeply"),
-        ("law.json", json.dumps([RECORDS[0] | {"D": None}]), "record 1 does not have four"),
+        ("law.json", json.dumps([RECORDS[0] | dict.fromkeys("BCD")]), "record 1 does not have 2"),
         ("law.xlsx", workbook([HEADER, [*ROWS[0][:5], date(2020, 1, 2), "A"]]), "line 2.*cell F2"),
         ("law.jsonl", json.dumps(RECORDS[0] | {"A": "\ud83d"}), "half of a character"),
-        ("law.jsonl", json.dumps(RECORDS[0] | {"answer": ["A"]}), "a list as its answer"),
+        ("law.jsonl", json.dumps(RECORDS[0] | {"answer": ["A", "E"]}), "the answer 'A, E'"),
         ("law.xlsx", "a,b", "cannot be read as a workbook"),
         ("law.parquet", "a,b", "cannot be read as Parquet"),
         ("law.zip", "a,b", "cannot be unpacked"),
@@ -121,7 +121,7 @@ def test_a_zips_entries_stay_inside_the_store(read, clean, tmp_path):
 )
 def test_a_broken_file_is_named_with_its_place(read, tmp_path, name, content, message):
     with pytest.raises(BadInput, match=message):
-        read(write_files(tmp_path, {name: content}) / name)
+        read(write_files(tmp_path, {name: content}) / name, strict=True)
 
 
 def test_a_zip_that_unpacks_past_the_limit_is_refused(read, tmp_path, monkeypatch):
@@ -160,4 +160,4 @@ def test_a_splits_folder_is_read_whole_and_nothing_beside_it(read, clean, tmp_pa
 )
 def test_a_broken_row_is_named_without_a_header_too(read, tmp_path, text, line):
     with pytest.raises(BadInput, match=f"line {line}"):
-        read(write_files(tmp_path / "mmlu", {"val/law.csv": text}), name="mmlu")
+        read(write_files(tmp_path / "mmlu", {"val/law.csv": text}), name="mmlu", strict=True)

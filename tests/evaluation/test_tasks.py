@@ -12,7 +12,9 @@ TEMPLATE = "kind: classification\nprompt: '{label}：{text}'\nanswer: y\nlabels:
 
 def read(folder, template=TEMPLATE, records="text,y\n{label},no\n妙,1\n", shots=0):
     write_files(folder, {"t.yaml": template, "dev.csv": records, "train.csv": "text,y\n佳,1\n"})
-    spec = EvalSpec(name="task", template=str(folder / "t.yaml"), split="dev", shots=shots)
+    spec = EvalSpec(
+        name="task", template=str(folder / "t.yaml"), split="dev", shots=shots, strict=True
+    )
     return read_task(folder, spec)
 
 
@@ -62,7 +64,7 @@ def test_squads_answers_and_questions_that_share_an_id(tmp_path):
         {"问（一）": "乙", "a": [{"text": True}]},
     ]
     files = {"t.yaml": "{kind: generation, each: qas, prompt: '{问（一）}', answer: a}"}
-    files["validation-00000-of-00001.jsonl"] = json.dumps({"id": "p", "qas": asked})
+    files["validation-00000-of-00001.jsonl"] = json.dumps([{"id": "p", "qas": asked}])
     spec = EvalSpec(name="task", template=str(tmp_path / "t.yaml"), shots=0)
     items = read_task(write_files(tmp_path, files), spec).items
     assert [(one.id, one.answers) for one in items] == [("p", ["北京", "京"]), ("p#2", ["true"])]

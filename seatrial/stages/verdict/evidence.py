@@ -14,6 +14,7 @@ import numpy as np
 
 from seatrial.core.messages import ngettext, tr
 from seatrial.core.results import RECIPE_FILE
+from seatrial.evaluation.caveats import lost_from_exam
 from seatrial.stages.train.metrics import PER_DEVICE, SUSTAINED
 from seatrial.stages.verdict.record import Check
 from seatrial.stages.verdict.runs import ImportedRun, Run
@@ -188,6 +189,12 @@ def answers_gap(run: Run) -> str | None:
     asked = round(run.metrics.get("eval/questions", run.answers.questions))
     if run.answers.questions != asked:
         return _cut_short("eval/predictions.jsonl", run.answers.questions, asked)
+    if name := lost_from_exam(run.metrics):
+        return tr(
+            "exam was not read whole: {}={:g}. Mend or remove what its notices name, and sit it "
+            "again.",
+            *(name, run.metrics[name]),
+        )
     return None
 
 

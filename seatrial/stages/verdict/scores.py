@@ -40,7 +40,7 @@ def _is_at_chance_unlisted(baseline: Run, score: str) -> bool:
     metrics = baseline.metrics
     if "eval/predictions" in baseline.result.files or not {score, "eval/questions"} <= {*metrics}:
         return False
-    return _is_guess(baseline, metrics[score], round(metrics["eval/questions"]))
+    return _is_guess(baseline, metrics[score], round(metrics["eval/questions"]), "cloze" in score)
 
 
 def _paired(check: Check, way: str, pairs: Sequence[tuple[Run, Run]], margin: float) -> Check:
@@ -77,7 +77,7 @@ def _paired(check: Check, way: str, pairs: Sequence[tuple[Run, Run]], margin: fl
     row = Row(baseline=f"{before:.1%}", candidate=f"{after:.1%}")
     check = check.ending("not judged", detail, basis=basis_of(*pairs[0]), value=chance, row=row)
     # Two models that guess differ by luck alone.
-    if _is_guess(pairs[0][0], before, count):
+    if _is_guess(pairs[0][0], before, count, "cloze" in way):
         return check.ending("not judged", tr("{} {}", detail, _AT_CHANCE))
     outcome: Outcome = "inconclusive"
     if chance < _SIGNIFICANT and after < before - margin:
@@ -103,7 +103,8 @@ def _paired(check: Check, way: str, pairs: Sequence[tuple[Run, Run]], margin: fl
     )
 
 
-def _is_guess(baseline: Run, share: float, count: int) -> bool:
+def _is_guess(baseline: Run, share: float, count: int, is_cloze: bool) -> bool:
     metrics = baseline.metrics
     guessed = metrics.get("eval/chance", 0.0 if "eval/exact_match" in metrics else CHANCE)
+    guessed = metrics.get(f"eval/{'cloze_' * is_cloze}chance_micro", guessed)
     return binomial_at_least(round(share * count), count, guessed) > _SIGNIFICANT
