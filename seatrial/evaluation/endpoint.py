@@ -209,6 +209,8 @@ class Endpoint:
             elif status == 200 and answer is None and response.content.lstrip()[:1] in b"{":
                 return Reply(trouble="aborted", reason=tr("its JSON is incomplete"))
             reason = self._shown(replies.reason_in(response.content)) or tr("no reason given")
+            if response.status == 200 and not replies.error_in(answer):  # a page may say anything
+                raise self._rejection(url, status, reason)
             if replies.is_out_of_credit(status, reason):
                 raise RunFailed(
                     "{} says that the account is out of credit: {} Add some. The same command "

@@ -35,6 +35,9 @@ _OUT_OF_CREDIT = re.compile(
     r"|billing_(?:hard_limit|not_active)|arrearage|余额不足|欠费",
     re.IGNORECASE,
 )
+_BUSY = re.compile(
+    r"server_error|overloaded|rate[ _]limit|unavailable|try again|繁忙", re.IGNORECASE
+)
 _MOST_REASON_CHARS = 4000
 
 
@@ -86,8 +89,9 @@ def reply_in(answer: Any, most_tokens: int, is_chat: bool) -> Reply | None:
         new_tokens = (answer.get("usage") or {}).get("completion_tokens")
         if not ending and new_tokens == most_tokens:
             ending = "length"
-        trouble = "aborted" if choice.get("error") else _ENDINGS.get(ending, "aborted")
-        reason = _words(choice.get("error")) or f"finish_reason={ending or None}"
+        error = choice.get("error") or answer.get("error")
+        trouble = "aborted" if error else _ENDINGS.get(ending, "aborted")
+        reason = _words(error) or f"finish_reason={ending or None}"
         message = choice.get("message") or {"content": choice.get("text")}
         # The tags in plain text are the caller's to read.
         text, reasoning, refusal = _parts(message) if is_chat else (_sound(choice["text"]), "", "")
@@ -144,10 +148,11 @@ def error_in(answer: Any) -> Any:
 
 
 def status_in(error: Mapping[str, Any]) -> int | None:
-    """The HTTP status that an error gives as its code."""
+    """The HTTP status that an error gives as its code, or that its words imply."""
     inner = error["error"] if isinstance(error.get("error"), dict) else error
     codes = (str(inner.get(name)) for name in ("code", "status", "status_code"))
-    return next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), None)
+    implied = 503 if _BUSY.search(_words(error)) else None
+    return next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), implied)
 
 
 def reason_in(content: bytes) -> str:

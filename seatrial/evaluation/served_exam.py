@@ -32,6 +32,7 @@ from seatrial.evaluation.replies import after_thinking, stated_answer
 from seatrial.evaluation.served_model import (
     LONG_LISTS,
     USUAL_LISTS,
+    Abilities,
     Prompt,
     ServedModel,
     Unanswered,
@@ -95,11 +96,11 @@ def sit_served(job: ScoreJob, spec: EvalSpec, audit: Audit, sink: Sink) -> Serve
         at_once=spec.requests,
         timeout_seconds=spec.timeout_seconds,
     )
-    lacks: set[str] = set()
+    known = Abilities()
     longest = job.prompting.thinking_tokens or spec.max_new_tokens
 
     def sitting(where: str) -> _Sitting:
-        return _Sitting(job, spec, ServedModel(endpoint, lacks, spec.cot, longest), where)
+        return _Sitting(job, spec, ServedModel(endpoint, known, spec.cot, longest), where)
 
     work: list[Callable[[], _Sitting]] = [
         partial(sitting(f"{one.handle} {question.id}").question, one, question)
@@ -121,8 +122,11 @@ def sit_served(job: ScoreJob, spec: EvalSpec, audit: Audit, sink: Sink) -> Serve
         if task and task.kind == "classification" and one.prediction.prediction == UNREAD:
             what = tr("replies that begin with no label, which count as wrong")
             audit.note("left_out", "unlabelled", what, one.where)
+    if "system" in known.lacks:
+        what = tr("headers put into the first user turn, since the server takes no system turn")
+        audit.note("changed", "headers", what, sat[0].where, len(sat))
     predictions = [one.prediction for one in sat]
-    if job.prompting.cloze and not task and "echo" in lacks:
+    if job.prompting.cloze and not task and "echo" in known.lacks:
         none = dict.fromkeys(
             ["cloze_prediction", "cloze_logprobs", "answer_logprob", "answer_bytes"]
         )

@@ -5,7 +5,7 @@ Servers differ in what they give. Each thing is asked for until the server has r
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
@@ -37,12 +37,20 @@ class ScoredText:
     """With any of the prompt that is in its first token."""
 
 
-class ServedModel:
-    """One for each question, whose replies it keeps. `lacks` is shared by all of them."""
+@dataclass
+class Abilities:
+    """What the server has taken and what it has refused, such as `echo`."""
 
-    def __init__(self, endpoint: Endpoint, lacks: set[str], may_think: bool, longest: int) -> None:
+    has: set[str] = field(default_factory=set)
+    lacks: set[str] = field(default_factory=set)
+
+
+class ServedModel:
+    """One for each question, whose replies it keeps. All of them share `known`."""
+
+    def __init__(self, endpoint: Endpoint, known: Abilities, may_think: bool, longest: int) -> None:
         """`longest`: the limit of new tokens for a reply that thinks first."""
-        self._endpoint, self._lacks = endpoint, lacks
+        self._endpoint, self._has, self._lacks = endpoint, known.has, known.lacks
         self._may_think, self._longest = may_think, longest
         self.replies: list[Reply] = []
 
@@ -112,10 +120,14 @@ class ServedModel:
         if ability in self._lacks:
             return None
         try:
-            return self._ask(prompt, {"max_tokens": 1, **body})
+            reply = self._ask(prompt, {"max_tokens": 1, **body})
         except Rejected:
+            if ability in self._has:  # the rest of the exam must not be scored in another way
+                raise
             self._lacks.add(ability)
             return None
+        self._has.add(ability)
+        return reply
 
     def _ask(self, prompt: Prompt, settings: Body) -> Reply:
         # A server may take other defaults from the model's generation_config.json.

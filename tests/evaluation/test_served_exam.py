@@ -165,6 +165,15 @@ def test_without_log_probabilities_the_written_answer_counts(served, refuses):
     assert "eval/letter_mass" not in served.metrics
 
 
+def test_a_refusal_halfway_does_not_change_the_method(served):
+    def answer(body):
+        is_refused = "戊" in body["prompt"] and "logprobs" in body
+        return (400, {"message": "Bad request"}) if is_refused else listing({"A": -1.0})
+
+    with pytest.raises(BadInput, match="Bad request"):
+        served.sit(answer, requests=1)
+
+
 def test_several_right_answers_are_read_from_the_text(served):
     question = ASKED[2].model_copy(update={"answer": "BE", "several": True})
     assert predictions(served.sit(lambda _: text_reply("E、B"), [question])) == ["BE"]
@@ -199,6 +208,7 @@ def test_a_chat_model_that_must_think_is_given_room_and_only_its_answer_is_read(
         return reply
 
     assert predictions(served.sit(answer, chat=True)) == ["D"] * 3
+    assert served.metrics["eval/served/changed/headers"] == 3
     assert {one.path for one in served.asked} == {"/v1/chat/completions"}
     assert served.asked[-1].body["chat_template_kwargs"] == {"enable_thinking": False}
 
