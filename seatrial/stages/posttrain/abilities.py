@@ -17,14 +17,16 @@ from typing import Literal
 from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
 from seatrial.core.results import Findings
+from seatrial.core.secrets import redact
 from seatrial.core.updates import Notice
 from seatrial.core.writing import write_json_lines
 from seatrial.files.audit import Audit
 from seatrial.stages.posttrain.categories import ABILITIES, Label, fields_of, opening
 from seatrial.stages.posttrain.conversations import Conversation
+from seatrial.stages.posttrain.labeller import ORIGIN
 from seatrial.stages.posttrain.runner import JobRunner
 from seatrial.stages.posttrain.spec import PhaseSpec
-from seatrial.stages.posttrain.templating import Chat
+from seatrial.stages.posttrain.templating import Chat, parts_of
 from seatrial.training.dataset import Example, Text
 from seatrial.training.job import Tuning
 
@@ -40,7 +42,8 @@ _MOST_GUIDES, _MOST_TESTS = 256, 512
 @dataclass
 class Candidate:
     conversation: Conversation
-    text: Text
+    texts: list[Text]
+    """Several, where the chat template rewrites earlier replies."""
     label: Label | None
     part: Part = "pool"
     influence: float | None = None
@@ -50,6 +53,23 @@ class Candidate:
     def ability(self) -> str | None:
         return self.label.category.ability if self.label else None
 
+    @property
+    def tokens(self) -> int:
+        """Those that have a loss."""
+        return sum(text.scored for text in self.texts)
+
+
+def examples_of(candidates: Sequence[Candidate]) -> list[Example]:
+    return [Example(texts=[text]) for one in candidates for text in one.texts]
+
+
+def scores_of(
+    label: str, model: Path, candidates: Sequence[Candidate], runner: JobRunner
+) -> list[float]:
+    """The log-probability of each one's replies."""
+    scores = iter(runner.scores(label, model, [text for one in candidates for text in one.texts]))
+    return [sum(next(scores) for _ in one.texts) for one in candidates]
+
 
 def candidates_of(
     split: Split, labels: Mapping[str, Label], chat: Chat, seed: int
@@ -58,7 +78,8 @@ def candidates_of(
     found, prompts = [], defaultdict[str | None, dict[float, list[Candidate]]](dict)
     for conversation, is_held_out in split:
         if text := chat.text(conversation):
-            found.append(one := Candidate(conversation, text, labels.get(opening(conversation))))
+            label = labels.get(opening(conversation))
+            found.append(one := Candidate(conversation, parts_of(text), label))
             if is_held_out:
                 one.part = "test"
                 prompts[one.ability].setdefault(conversation.lot(seed), []).append(one)
@@ -109,7 +130,7 @@ def select(candidates: Sequence[Candidate], model: Path, runner: JobRunner, audi
 
 def _probe(ability: str, guides: Sequence[Candidate], model: Path, runner: JobRunner) -> Path:
     """One epoch on the guides, at SFT's rate. It is only scored with, and never trained further."""
-    examples = [Example(texts=[one.text]) for one in guides]
+    examples = examples_of(guides)
     phase = PhaseSpec(epochs=1, lr=runner.spec.tune.lr)
     unsaved = runner.setup.checkpoint.model_copy(update={"final": False})
     brief = replace(
@@ -124,9 +145,8 @@ def _probe(ability: str, guides: Sequence[Candidate], model: Path, runner: JobRu
 
 
 def _weigh(pool: Sequence[Candidate], probe: Path, model: Path, runner: JobRunner) -> None:
-    texts = [one.text for one in pool]
-    before = runner.scores(tr("scoring the samples"), model, texts)
-    after = runner.scores(tr("scoring their influence"), probe, texts)
+    before = scores_of(tr("scoring the samples"), model, pool, runner)
+    after = scores_of(tr("scoring their influence"), probe, pool, runner)
     if before == after:
         raise BadInput(
             "The held-out samples did not move the model, so none can be ranked. Raise "
@@ -135,16 +155,22 @@ def _weigh(pool: Sequence[Candidate], probe: Path, model: Path, runner: JobRunne
     for one, old, new in zip(pool, before, after, strict=True):
         # The sum would favour long replies, and the mean short ones. Adam divides a step by its
         # gradient's size, which grows as the root of the tokens, so this is nearly a cosine.
-        one.influence = (new - old) / math.sqrt(one.text.scored)
+        one.influence = (new - old) / math.sqrt(one.tokens)
 
 
-def write_selection(candidates: Sequence[Candidate], folder: Path) -> Findings:
+def write_selection(candidates: Sequence[Candidate], runner: JobRunner) -> Findings:
+    folder, model = runner.out, redact(runner.spec.model or "the trial's model")
     scores = (
         {"source": one.conversation.where, **fields_of(one.label), "part": one.part}
-        | {"tokens": one.text.scored, "influence": one.influence, "is_kept": one.is_kept}
+        | {"tokens": one.tokens, "influence": one.influence, "is_kept": one.is_kept}
         for one in candidates
     )
-    kept = (row_of(one.conversation) | fields_of(one.label) for one in candidates if one.is_kept)
+    kept = (
+        {**row_of(one.conversation), **fields_of(one.label), "source": one.conversation.where}
+        | {"origin": ORIGIN, "selected_by": model}
+        for one in candidates
+        if one.is_kept
+    )
     files = {
         "posttrain/influences": write_json_lines(folder / "influences.jsonl", scores),
         "posttrain/selected": write_json_lines(folder / "selected.jsonl", kept),
@@ -154,8 +180,8 @@ def write_selection(candidates: Sequence[Candidate], folder: Path) -> Findings:
 
 def row_of(conversation: Conversation) -> dict[str, object]:
     """As `posttrain.sft` reads it."""
-    reply = {"role": "assistant", "content": conversation.reply}
-    return {"messages": [*conversation.prompt, reply]}
+    tools = {"tools": conversation.tools} if conversation.tools else {}
+    return {"messages": conversation.turns, **tools}
 
 
 def report_abilities(
@@ -167,9 +193,9 @@ def report_abilities(
         own = among(candidates, ability, "test")
         tests += own[:: math.ceil(len(own) / _MOST_TESTS) or 1]
     models = {"loss_before": start} | ({"loss_after": tuned} if tuned != start else {})
-    label, texts = tr("testing the abilities"), [one.text for one in tests]
+    label = tr("testing the abilities")
     scores = {
-        when: dict(zip(map(id, tests), runner.scores(label, model, texts), strict=True))
+        when: dict(zip(map(id, tests), scores_of(label, model, tests, runner), strict=True))
         for when, model in models.items()
     }
     groups = defaultdict[tuple[str, str], list[Candidate]](list)
@@ -186,7 +212,7 @@ def report_abilities(
             "tests": len(tested),
         }
         for when, score in scores.items() if tested else ():
-            tokens = sum(one.text.scored for one in tested)
+            tokens = sum(one.tokens for one in tested)
             figures[when] = -sum(score[id(one)] for one in tested) / tokens
         rows.append({"ability": ability, "category": name or None, **figures})
         if not name:  # a category's name is the user's text, which no metric's name holds

@@ -16,11 +16,12 @@ from seatrial.core.errors import BadInput
 from seatrial.core.messages import edited, message_of, tr
 from seatrial.core.text import NotText, read_text
 from seatrial.core.writing import write_json_lines
+from seatrial.core.yaml_text import load_yaml
 from seatrial.files.audit import Audit
 from seatrial.files.names import columns_of
-from seatrial.files.tables import read_table
+from seatrial.files.tables import note_unused, read_table
 from seatrial.stages.posttrain.conversations import Conversation
-from seatrial.stages.posttrain.labeller import NEARLY_GREEDY, Labeller, quoted
+from seatrial.stages.posttrain.labeller import NEARLY_GREEDY, ORIGIN, Labeller, quoted
 
 ABILITIES = {"logic": "逻辑", "cognition": "认知", "understanding": "理解"}
 SHIPPED = Path(__file__).with_name("categories.yaml")
@@ -28,6 +29,7 @@ SHIPPED = Path(__file__).with_name("categories.yaml")
 _MOST_KINDS, _MOST_BYTES, _MOST_NAME_CHARS = 200, 2**20, 80
 # A long question says what it asks at its start or at its end.
 _CHARS_AN_END = 400
+_LABELS_COLUMNS = ("question", "category", "ability", "origin", "labeller", "is_guess")
 _SURE = math.log(0.5)
 _PROMPT = (
     "Sort a user's question into one of these categories:\n{}\n\n"
@@ -64,22 +66,11 @@ def opening(conversation: Conversation) -> str:
     return next(turn["content"] for turn in conversation.prompt if turn["role"] == "user").strip()
 
 
-class _Loader(yaml.BaseLoader):
-    """Every value is text, and a key that comes twice is refused, since YAML would keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            names = [key.value for key, _ in node.value]
-            raise ValueError(tr("{} comes twice", next(x for x in names if names.count(x) > 1)))
-        return mapping
-
-
 def read_mapping(file: Path, key: str) -> dict[str, Any]:
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise ValueError(tr("it is larger than 1 MiB"))
-        if not isinstance(found := yaml.load(read_text(file), _Loader), dict):
+        if not isinstance(found := load_yaml(read_text(file), as_text=True), dict):
             raise ValueError(tr("it has no lines of the form `name: value`"))
     except (OSError, NotText, yaml.YAMLError, RecursionError, ValueError) as error:
         reason = edited(message_of(error), lambda text: " ".join(text.split()))
@@ -144,9 +135,13 @@ def category_in(reply: str, categories: Sequence[Category]) -> Category | None:
 def read_labels(file: Path, categories: Sequence[Category], audit: Audit) -> dict[str, Label]:
     """By question. A row with no category is left to the labeller."""
     labels: dict[str, Label] = {}
-    for row in read_table(file, ["question", "category"], columns_of("labels"), audit=audit):
+    rows = read_table(file, ["question", "category"], columns_of("labels"), audit=audit)
+    note_unused(rows, _LABELS_COLUMNS, audit)
+    for row in rows:
         question, typed = (row.cells.get(name, "").strip() for name in ("question", "category"))
         with audit.row():
+            if "category" not in row.cells:
+                raise BadInput("{} has no text in `category`.", row.where)
             if not typed:
                 continue
             if not (question and (category := category_called(typed, categories))):
@@ -194,7 +189,7 @@ def fields_of(label: Label | None) -> dict[str, object]:
     if not label:
         return {"category": ""}
     fields = {"category": label.category.name, "ability": label.category.ability}
-    marks = {"origin": "model-labelled", "labeller": label.labeller} if label.labeller else {}
+    marks = {"origin": ORIGIN, "labeller": label.labeller} if label.labeller else {}
     return {**fields, **marks, "is_guess": label.is_guess}
 
 

@@ -20,7 +20,7 @@ from seatrial.core.results import Findings
 from seatrial.core.writing import write_atomically, write_json_lines
 from seatrial.files.audit import Audit
 from seatrial.files.names import columns_of
-from seatrial.files.tables import read_table
+from seatrial.files.tables import note_unused, read_table
 from seatrial.stages.posttrain.categories import (
     Category,
     Label,
@@ -64,16 +64,13 @@ class Judged:
 
 
 def read_questions(file: Path, audit: Audit) -> list[Conversation]:
-    found = []
-    for row in read_table(file, ["question"], columns_of("labels"), ["question"], audit=audit):
+    rows, found = read_table(file, ["question"], columns_of("labels"), audit=audit), []
+    note_unused(rows, ("question", "input"), audit)
+    for row in rows:
         with audit.row():
             parts = [row.cells.get(name, "").strip() for name in ("question", "input")]
             if not parts[0] or row.nested.keys() & {"question", "input"}:
                 raise BadInput("{} has no text in `question`.", row.where)
-            for name, value in {**row.cells, **row.nested}.items():
-                if value and name not in ("question", "input", "id"):
-                    what = tr("cells beside the questions to be answered")
-                    audit.note("left_out", "cells", what, tr("{}: {}", row.where, name))
             turn = {"role": "user", "content": "\n".join(filter(None, parts))}
             found.append(Conversation(row.where, (turn,), ""))
     audit.refuse_if_nothing_is_left(len(found))
@@ -261,8 +258,8 @@ def answer_to_templates(
     kept, rows, dropped = {}, [], []
     counts = defaultdict[str, int](int, questions=len(questions), templates=len(templates))
     for question in questions:
-        row = {"instruction": question, "output": answers.get(question)}
-        row = {**row, **fields_of(labels.get(question)), **labeller.marks}  # type: ignore[dict-item]
+        row: dict[str, object] = {"instruction": question, "output": answers.get(question)}
+        row |= {**fields_of(labels.get(question)), **labeller.marks}
         if reason := objection(answers.get(question), followed.get(question)):
             counts[f"dropped/{reason}"] += 1
             dropped.append(row | {"dropped": reason})

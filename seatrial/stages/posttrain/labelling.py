@@ -71,6 +71,8 @@ def label_samples(
         given = read_questions(spec.golden.questions, audit) if spec.golden.questions else []
         questions = taken_evenly(given, spec.limit)
         every = [*(one for one, _ in split), *wanted, *questions]
+        if not (split or questions):
+            raise BadInput("The labeller has no samples. Set posttrain.sft.")
         labels = sort_questions(map(opening, every), labeller, audit)
         keep(Findings(files={"posttrain/categories": runner.out / "categories.jsonl"}))
         if spec.golden.enabled:
@@ -81,7 +83,7 @@ def label_samples(
             pool = [(one, False) for one, is_held in split if not is_held]
             own = [*pool, *((one, True) for one in wanted)] if wanted else split
             select(candidates := candidates_of(own, labels, chat, seed), model, runner, audit)
-            keep(write_selection(candidates, runner.out))
+            keep(write_selection(candidates, runner))
             split = _selected(split, wanted, candidates)
     finally:  # what was left out explains a refusal too
         keep(audit.report("posttrain/labelling", runner.out, runner.sink))
@@ -147,4 +149,4 @@ def _with_golden(
 
 def _is_lone_question(one: Conversation) -> bool:
     """With no history, system prompt, tools or reasoning, which a new answer would ignore."""
-    return len(one.prompt) == 1 and one == Conversation(one.where, one.prompt, one.reply)
+    return len(one.prompt) == 1 and not (one.tools or one.calls or "</think>" in one.reply)

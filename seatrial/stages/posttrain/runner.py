@@ -167,7 +167,7 @@ class JobRunner:
         share = micro_batch_for(layout, spec.global_batch, spec.micro_batch)
         fitting = [size for size in divisors(share) if size * longest <= _TOKENS_A_PASS]
         taken = sha256_of(out / "lessons/train.jsonl")
-        settings = spec.model_dump(mode="json", exclude=spec.unused_sections)
+        settings = spec.model_dump(mode="json", exclude=spec.unused_sections | {"strict"})
         trained = (str(out), weights_hash(start), taken, settings, setup.seed)
         precision = precision_for(setup.train, setup.cluster)
         is_host = setup.cluster.capabilities.ranks_share_device

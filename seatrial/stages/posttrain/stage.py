@@ -150,7 +150,8 @@ def posttrain(
             split += [(one, False) for one in synthetic if not is_held_out(one)]
         elif len({one.lot(data_seed) for one in synthetic}) > 1:
             own = _split(spec.val_share, data_seed, synthetic)
-            split = [(one, own(one) or is_held_out(one)) for one in synthetic] * spec.tune.enabled
+            split = [(one, own(one) or is_held_out(one)) for one in synthetic]
+            split *= spec.tune.enabled or spec.uses_labeller
         else:
             sink(Notice("Too few synthetic samples were kept for SFT. Choose a better generator."))
     candidates: list[Candidate] = []
