@@ -225,11 +225,13 @@ def _runs_and_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def _classifier(arguments: argparse.Namespace) -> int:
     from seatrial.core.spec import users_path
+    from seatrial.files.audit import Audit
     from seatrial.stages.data.classifier import train_classifier
 
-    found = train_classifier(
-        users_path(arguments.examples), out := users_path(arguments.out), arguments.drop
-    )
+    audit, out = Audit(arguments.strict), users_path(arguments.out)
+    found = train_classifier(users_path(arguments.examples), out, arguments.drop, audit)
+    for notice in audit.notices:
+        print(localized("{}", notice))
     print(
         localized(
             "Of {} held-out examples, it dropped {:.1%} of the bad and {:.1%} of the good. It was "

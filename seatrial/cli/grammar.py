@@ -130,6 +130,9 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     train_classifier.add_argument(
         "--drop", action="append", default=[], metavar="LABEL", help="a label of bad texts"
     )
+    train_classifier.add_argument(
+        "--strict", action="store_true", help="stop at a bad row, instead of counting it"
+    )
     _with_overrides(add("serve", "serve the nightly trial and the weekly sweep through Prefect"))
     _with_overrides(add("ui", "open the runs in MLflow"))
     model = _with_overrides(

@@ -13,9 +13,11 @@ from safetensors.numpy import save_file
 from seatrial.core.errors import BadInput
 from seatrial.core.messages import ngettext, tr
 from seatrial.core.writing import draft_of, obey_umask
-from seatrial.files.tables import column_name, read_table
-from seatrial.stages.data.deduplication import characters_of, run_hashes
-from seatrial.stages.data.rewriting import normalise
+from seatrial.files.audit import Audit
+from seatrial.files.names import column_name, columns_of
+from seatrial.files.tables import read_table
+from seatrial.stages.data.normalising import normalise
+from seatrial.stages.data.signatures import characters_of, run_hashes
 
 FEATURES = 2**20
 _FORMAT = "seatrial-classifier-1"
@@ -23,10 +25,6 @@ _JUDGED_CHARS = 4000
 
 _LEAST_EXAMPLES, _HELD_OUT_EVERY = 5, 5
 _BAD_LABELS = ("spam", "bad", "low", "junk", "drop", "ad", "垃圾", "广告", "低质", "差")
-_OTHER_NAMES = {
-    **dict.fromkeys(("content", "正文", "内容", "文本"), "text"),
-    **dict.fromkeys(("标签", "类别"), "label"),
-}
 _WEAK_PULL = 100.0
 
 
@@ -77,10 +75,13 @@ class ClassifierReport:
     good_dropped: float
 
 
-def train_classifier(examples: Path, out: Path, bad_labels: Sequence[str] = ()) -> ClassifierReport:
+def train_classifier(
+    examples: Path, out: Path, bad_labels: Sequence[str] = (), audit: Audit | None = None
+) -> ClassifierReport:
+    """Without an `audit`, a bad row refuses the table."""
     if out.exists() and out.suffix != ".safetensors":
         raise BadInput("{} exists, and is no classifier. Give a new NAME.safetensors.", out)
-    labels = _read(examples)
+    labels = _read(examples, audit or Audit(strict=True))
     names = Counter(labels.values())
     bad = set(map(_label, bad_labels)) or names.keys() & set(_BAD_LABELS)
     if not bad or bad - names.keys():
@@ -108,15 +109,24 @@ def train_classifier(examples: Path, out: Path, bad_labels: Sequence[str] = ()) 
     return ClassifierReport(len(labels), sum(map(len, held)), float(rightly), float(wrongly))
 
 
-def _read(path: Path) -> dict[str, str]:
+def _read(path: Path, audit: Audit) -> dict[str, str]:
     """Each text once, so that none is both trained on and held out."""
-    labels = {}
-    for row in read_table(path, ["text", "label"], _OTHER_NAMES):
-        text, label = normalise(row.cells.get("text", "")), _label(row.cells.get("label", ""))
-        if not (text and label):
-            raise BadInput("{} needs a `text` and a `label`. Fill them in.", row.where)
-        labels[text] = label
-    return labels
+    labels, disputed = dict[str, str](), set[str]()
+    for row in read_table(path, ["text", "label"], columns_of("classifier"), audit=audit):
+        with audit.row():
+            text, label = normalise(row.cells.get("text", "")), _label(row.cells.get("label", ""))
+            if not (text and label):
+                raise BadInput("{} needs a `text` and a `label`. Fill them in.", row.where)
+            if text not in labels:
+                labels[text] = label
+            elif labels[text] == label or text in disputed:
+                audit.note("left_out", "repeats", tr("rows that repeat an earlier text"), row.where)
+            else:
+                disputed.add(text)
+                what = tr("rows that give one text different labels")
+                audit.note("left_out", "disputed", what, row.where, count=2)
+    audit.refuse_if_nothing_is_left(len(labels))
+    return {text: label for text, label in labels.items() if text not in disputed}
 
 
 def _label(typed: str) -> str:

@@ -15,8 +15,12 @@ from seatrial.core.text import NotText, read_text
 from seatrial.stages.data.classifier import chance_of_bad, load_classifier
 from seatrial.stages.data.contamination import Contamination, Probe
 from seatrial.stages.data.documents import Document
+from seatrial.stages.data.edits import Edits, chunks_of, visible
 from seatrial.stages.data.filters import load_filters
-from seatrial.stages.data.rewriting import masked, normalise, without_boilerplate
+from seatrial.stages.data.lookalikes import folded
+from seatrial.stages.data.masks import masked
+from seatrial.stages.data.normalising import normalise, without_boilerplate
+from seatrial.stages.data.protected import CODE, blocks_of, is_source, rewritten
 from seatrial.stages.data.spec import DataSpec
 
 _SAMPLE_CHARS = 1000
@@ -29,20 +33,26 @@ _WORDS_A_HAN = 4
 _JAPANESE_SHARE = 0.1
 
 MAX_LIST_MIB = 16
+_CHARS_AT_ONCE = 2**18
 _SEPARATOR = re.compile("[\n\t,;|，；、]")
 
 
 class WordList:
     def __init__(self, words: tuple[str, ...]) -> None:
-        self._words, self._finder = words, AhoCorasick(words)
+        self._words = [word for word in words if folded(word)]
+        forms = [*map(folded, self._words)]
+        self._finder, self._longest = AhoCorasick(forms), max(map(len, forms), default=0)
 
     def first_in(self, text: str) -> str | None:
         """A Latin word counts only whole: `ass` is not in `class`."""
-        text = text.lower()
-        for number, start, end in self._finder.find_matches_as_indexes(text, overlapping=True):
-            joins = (text[max(0, start - 1) : start + 1], text[end - 1 : end + 1])
-            if not any(len(pair) == 2 and pair.isascii() and pair.isalnum() for pair in joins):
-                return self._words[number]
+        text, step = folded(text), _CHARS_AT_ONCE
+        for place in range(0, len(text), step):
+            part = text[place : place + step + self._longest]
+            for number, start, end in self._finder.find_matches_as_indexes(part, overlapping=True):
+                start, end = start + place, end + place
+                joins = (text[max(0, start - 1) : start + 1], text[end - 1 : end + 1])
+                if not any(len(pair) == 2 and pair.isascii() and pair.isalnum() for pair in joins):
+                    return self._words[number]
         return None
 
 
@@ -60,35 +70,60 @@ class Cleaner:
         self._spec = spec = rules.spec
         self._withheld = rules.withheld
         self._filters = load_filters(spec.filters)
-        self._simplified, self._words, self._exam = _finders(
-            spec.simplify, rules.words, rules.probes
-        )
+        self._words, self._exam = _finders(rules.words, rules.probes)
         self._weights = load_classifier(spec.classifier) if spec.classifier else None
-        self.edits = Counter[str]()
+        self._edits = Edits()
+        self.edits = self._edits.counts
+        self.examples: list[tuple[str, Document]] = []
+        """The first few edits of each kind, each as a document of only the words around it."""
         self.questions = Counter[str]()
         """The exam's, each with the documents that hold it."""
         self.contaminated = 0
 
     def clean(self, doc: Document) -> Document:
+        if doc.notes:  # what a reader left out, such as a footer, may hold a phone number too
+            notes = (replace(note, example=self._harmless(note.example)) for note in doc.notes)
+            doc = replace(doc, notes=tuple(notes))
         if doc.dropped:
             return doc
         if doc.source in self._withheld:
             return doc.drop("withheld")
-        text = whole = self._simplified(normalise(doc.text))
-        if self._spec.boilerplate:
-            text = without_boilerplate(whole)
-            self.edits["boilerplate"] += text != whole
-        doc = replace(doc, text=masked(text or whole, self._spec.mask, self.edits))
+        spec, edits, source = self._spec, self._edits, doc.source
+        text = normalise(doc.text, source, edits)
+        text = whole = simplified(text, source, edits) if spec.simplify else text
+        if spec.boilerplate:
+            text = without_boilerplate(whole, source, edits)
+        doc = replace(doc, text=masked(text or whole, spec.mask, edits, source))
         if not text:
-            return doc.drop("boilerplate" if whole else "empty")
-        return doc.drop(*objection) if (objection := self._objection(doc.text)) else doc
+            doc = doc.drop("boilerplate" if whole else "empty")
+        elif objection := self._objection(doc.text):
+            doc = doc.drop(*objection)
+        if edits.latest:
+            self._keep_examples(doc)
+        return doc
+
+    def _keep_examples(self, doc: Document) -> None:
+        for kind, example in self._edits.latest.items():
+            if doc.dropped != "sensitive" and (shown := self._harmless(example)):
+                self.examples.append((kind, Document(doc.source, doc.domain, visible(shown))))
+                self._edits.shown[kind] += 1
+        self._edits.latest.clear()
+
+    def _harmless(self, example: str) -> str:
+        """The report is passed around, so no example holds a personal detail or a listed word."""
+        plain = normalise(example[:_SAMPLE_CHARS])
+        if self._words and self._words.first_in(plain):
+            return ""
+        return example if (hidden := masked(plain, self._spec.mask, Edits())) == plain else hidden
 
     def _objection(self, text: str) -> tuple[str, str] | None:
         spec = self._spec
         for reason, rejects in self._filters.items():
             if rejects(text):
                 return reason, ""
-        if spec.languages and (language := language_of(text)) not in spec.languages:
+        # Code is in no human language, though a detector would name one.
+        has_language = spec.languages and not is_source(text)
+        if has_language and (language := language_of(text)) not in (spec.languages or ()):
             return "language", language
         if self._words and (word := self._words.first_in(text)):
             return "sensitive", word
@@ -107,21 +142,32 @@ class Cleaner:
 
 @lru_cache(1)
 def _finders(
-    simplify: bool, words: tuple[str, ...], probes: tuple[Probe, ...]
-) -> tuple[Callable[[str], str], WordList | None, Contamination | None]:
+    words: tuple[str, ...], probes: tuple[Probe, ...]
+) -> tuple[WordList | None, Contamination | None]:
     """A worker builds them once."""
-    convert: Callable[[str], str] = str
-    if simplify:
-        from opencc import OpenCC
+    return WordList(words) if words else None, Contamination(probes) if probes else None
 
-        convert = OpenCC("t2s").convert  # `tw2sp` would also rewrite simplified words
-    return (
-        convert,
-        WordList(tuple(map(convert, words))) if words else None,
-        Contamination([(name, convert(normalise(text))) for name, text in probes])
-        if probes
-        else None,
-    )
+
+def simplified(text: str, source: str, edits: Edits) -> str:
+    """Code stays, since its strings and names must match others, and so does Japanese."""
+
+    def converted(prose: str) -> str:
+        return "".join(map(_converter(), chunks_of(prose)))
+
+    if text.isascii() or (_KANA.search(text) and language_of(text) == "ja"):
+        return text
+    code = [block for block in blocks_of(text, source) if block.kind in CODE]
+    if (simple := rewritten(text, code, converted, str)) != text:
+        edits.note_change("simplified", text, simple)
+    return simple
+
+
+@cache
+def _converter() -> Callable[[str], str]:
+    from opencc import OpenCC
+
+    convert: Callable[[str], str] = OpenCC("t2s").convert  # `tw2sp` would rewrite words too
+    return convert
 
 
 def language_of(text: str) -> str:

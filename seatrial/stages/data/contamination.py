@@ -1,10 +1,14 @@
-"""Finds an exam's questions in documents, through other punctuation, spacing and small edits."""
+"""Finds an exam's questions in documents, despite punctuation, look-alikes and small edits."""
 
+import html
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from seatrial.evaluation.job import Question, Subject, Task
+from seatrial.stages.data.edits import chunks_of
+from seatrial.stages.data.lookalikes import folded
 
 Probe = tuple[str, str]
 """A question's name, and a text that gives it away."""
@@ -14,6 +18,7 @@ _PIECE_BYTES, _LEAST_BARE_QUESTION_BYTES = 24, 60
 _LEAST_SHARE = 0.7
 # The letters that label options go too, wherever they are.
 _IGNORED = re.compile(r"[\W_a-d]+")
+_TAG = re.compile(r"</?(?:su[bp]|[biup]|br|em|strong|span|font|div|li|td|tr)(?: \w+=[^<>]*| ?/)?>")
 _BLANK = re.compile(r"_{2,}|[(（]\s*[)）]")
 
 
@@ -53,15 +58,18 @@ class Contamination:
         self._holders, self._finder = list(holders.values()), AhoCorasick(list(holders))
 
     def questions_in(self, text: str) -> list[str]:
-        matches = self._finder.find_matches_as_indexes(_bare(text), overlapping=True)
-        found = Counter(
-            probe for piece in {m[0] for m in matches} for probe in self._holders[piece]
-        )
+        pieces, bare = set[int](), ""
+        for chunk in chunks_of(text):
+            bare = bare[-_PIECE_BYTES:] + _bare(chunk)
+            pieces |= {m[0] for m in self._finder.find_matches_as_indexes(bare, overlapping=True)}
+        found = Counter(probe for piece in pieces for probe in self._holders[piece])
         return sorted({self._names[n] for n in found if found[n] >= _LEAST_SHARE * self._sizes[n]})
 
 
 def _bare(text: str) -> str:
-    return _IGNORED.sub("", text.lower())
+    """NFKC does no harm here: x², x^2 and x<sup>2</sup> should all be one."""
+    text = folded(html.unescape(_TAG.sub("", text)))
+    return _IGNORED.sub("", unicodedata.normalize("NFKC", text))
 
 
 def _pieces(text: str) -> set[str]:

@@ -10,7 +10,7 @@ from seatrial.stages.data.cleaning import Cleaner, Rules, read_words
 from seatrial.stages.data.contamination import probes_of
 from seatrial.stages.data.documents import Document
 from seatrial.stages.data.filters import load_filters
-from seatrial.stages.data.rewriting import normalise
+from seatrial.stages.data.normalising import normalise
 from seatrial.stages.data.spec import DataSpec
 
 
