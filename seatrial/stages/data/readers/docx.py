@@ -30,8 +30,15 @@ _TEX = {
     "func": "{fName} {e}",
 }
 _SIGNS = {
-    **{"∑": r"\sum", "∏": r"\prod", "∫": r"\int", "nary": r"\int", "acc": r"\hat"},
-    **{"\u0302": r"\hat", "\u0303": r"\tilde", "\u0305": r"\bar", "\u0307": r"\dot"},
+    "∑": r"\sum",
+    "∏": r"\prod",
+    "∫": r"\int",
+    "nary": r"\int",
+    "acc": r"\hat",
+    "\u0302": r"\hat",
+    "\u0303": r"\tilde",
+    "\u0305": r"\bar",
+    "\u0307": r"\dot",
     "\u20d7": r"\vec",
 }
 _CHARACTERS = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
@@ -202,7 +209,10 @@ def _numeral(number: int, form: str) -> str:
     if form.endswith("Letter") and 0 < number <= 26:
         return chr(number + (96 if form.startswith("lower") else 64))
     if form.endswith("Roman") and 0 < number < 40:
-        roman = "x" * (number // 10) + ",i,ii,iii,iv,v,vi,vii,viii,ix".split(",")[number % 10]
+        roman = (
+            "x" * (number // 10)
+            + ["", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix"][number % 10]
+        )
         return roman if form.startswith("lower") else roman.upper()
     if "Counting" in form and 0 < number < 1000:
         places = zip(f"{number:03d}", ("百", "十", ""), strict=True)

@@ -38,7 +38,9 @@ def _columns(
     for start in sorted({*usual, *(x for x in known if x > left + 60)}):
         bands = _bands(items, rules, start - 3) if depth < _MOST_DEPTH else []
         is_known = any(abs(start - x) < 3 for x in known)
-        verdicts = [is_clear and _is_split(band, start, is_known) for is_clear, band in bands]
+        verdicts = [
+            is_clear and _is_split(band, start, is_known, rules) for is_clear, band in bands
+        ]
         if not any(verdicts):
             continue
         parts: list[Column] = []
@@ -68,28 +70,40 @@ def _bands(items: list[Item], rules: list[Rule], x: float) -> list[tuple[bool, l
     return [band for band in bands if band[1]]
 
 
-def _is_split(band: list[Item], start: float, is_known: bool) -> bool:
+def _is_split(band: list[Item], start: float, is_known: bool, rules: list[Rule]) -> bool:
     """Columns of prose have full lines. A table's have short ones, level with each other."""
     first = [item for item in band if item.left < start - 3]
     second = [item for item in band if item.left >= start - 3]
-    if not (first and second):
-        return False
-    width = start - min(item.left for item in first)
-    full, full_beside = (
-        sum(
-            isinstance(item, Line)
-            and item.right - item.left > max(0.72 * width, _NARROWEST_EMS * item.size)
-            for item in side
-        )
+    heights = [
+        {y for x in side for y in range(int(x.top) // 4, int(x.bottom) // 4)}
         for side in (first, second)
-    )
+    ]
+    if not heights[0] & heights[1]:  # one is over the other, as a centred title is
+        return False
+    left = min(item.left for item in first)
+    width, reach = start - left, max(item.right for item in second) - start
+    full, beside = _full_lines(first, left, width), _full_lines(second, start, width)
+    if any(isinstance(item, Table) for item in band):
+        return True
     tops = {round(item.top) + near for item in second for near in (-1, 0, 1)}
     is_level = sum(round(item.top) in tops for item in first) > 0.7 * len(first)
-    reach = max(item.right for item in second) - start
-    if full >= _FULL_LINES and reach > 0.6 * width and (full_beside or not is_level):
-        return True
-    has_table = any(isinstance(item, Table) for item in band)
     if is_known:
-        return bool(full or has_table or not is_level)
-    is_half = 0.75 * width < reach < width
-    return has_table or (is_half and full_beside >= _FULL_LINES and not is_level and full > 0)
+        ruled = {one.start < start - 3 for one in rules if band[0].top < one.at < band[-1].top}
+        heads = {side[0].text for side in (first, second) if isinstance(side[0], Line)}
+        return bool(full or not is_level or len(ruled) == 2 or len(heads) == 1)
+    own = [item for item in second if item.left < start + 0.9 * width]
+    if full >= _FULL_LINES and 2 * full > len(first) and 2 * beside > len(own):
+        return True
+    is_half = 0.6 * width < reach < width
+    is_prose = max(full, beside) >= _FULL_LINES and min(full, beside) > 0
+    return is_half and is_prose and (not is_level or 2 * (full + beside) > len(band))
+
+
+def _full_lines(items: list[Item], left: float, width: float) -> int:
+    """How many begin at the column's edge and fill most of it."""
+    return sum(
+        isinstance(item, Line)
+        and item.left < left + 3
+        and item.right - left > max(0.72 * width, _NARROWEST_EMS * item.size)
+        for item in items
+    )

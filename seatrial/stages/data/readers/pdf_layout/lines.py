@@ -35,6 +35,10 @@ class Line:
         return self.baseline - 0.8 * self.size
 
     @property
+    def middle(self) -> float:
+        return self.baseline - 0.3 * self.size
+
+    @property
     def bottom(self) -> float:
         return self.baseline + 0.2 * self.size
 
@@ -70,7 +74,7 @@ def _spelt(runs: list[Run], edge: float, before: str) -> str:
     text = before
     for run in runs:
         # Justified Chinese has gaps that are no spaces.
-        least = 0.6 if is_unspaced(text[-1:] + run.text[0]) else 0.15
+        least = 0.6 if is_unspaced(text[-1:]) and is_unspaced(run.text[0]) else 0.18
         is_apart = run.left - edge > least * run.size and not run.text.startswith(" ")
         text, edge = text + " " * is_apart + run.text, max(edge, run.right)
     return text[len(before) :]
@@ -156,7 +160,7 @@ def text_of(runs: Iterable[Run]) -> str:
 
 
 def with_fractions(runs: list[Run], rules: list[Rule]) -> tuple[list[Run], list[Rule]]:
-    """A rule is a fraction's if it is just as wide as the text that is centred over and under it."""
+    """A rule is a fraction's if it is as wide as the text that is centred over and under it."""
     runs, others = sorted(runs, key=lambda run: run.middle), []
     middles = [run.middle for run in runs]
     for rule in sorted(rules, key=lambda rule: rule.stop - rule.start):

@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import pypdfium2.raw as pdfium
@@ -24,7 +25,7 @@ _MOST_DEPTH, _MOST_SPAN, _FEW_CHILDREN = 48, 64, 256
 class Cell(NamedTuple):
     table: tuple[int, ...]
     """Its place in the tree of tags, which is the same on every page."""
-    row: int
+    row: tuple[int, ...]
     column: int
 
 
@@ -77,8 +78,11 @@ def read_page(page: Any, tags: "Tags") -> Page:
         turns[run.turn] += len(run.text)
     turn = max(turns, key=turns.__getitem__, default=0)
     left, top, right, bottom = _turned(turn, *page.get_bbox())
+    # What lies off the page is not seen.
+    shown = [one.turn == turn and top - 9 < one.baseline < bottom + 9 for one in runs]
     upright, slanted = (
-        [one for one in runs if (one.turn == turn) is same] for same in (True, False)
+        [one for one, seen in zip(runs, shown, strict=True) if seen is same]
+        for same in (True, False)
     )
     found = Page(upright, slanted, top, bottom, right - left)
     _add_shapes(found, page, turn)
@@ -149,7 +153,7 @@ def _add_shapes(found: Page, page: Any, turn: int) -> None:
             continue
         pdfium.FPDFPath_GetDrawMode(shape, fill, stroke)
         for points in _outlines(shape, outer):
-            for part in zip(points, points[1:], strict=False) if stroke.value else [points]:
+            for part in pairwise(points) if stroke.value else [points]:
                 xs, ys = zip(*part, strict=True)
                 left, top, right, bottom = _turned(turn, min(xs), min(ys), max(xs), max(ys))
                 if bottom - top <= _THICKEST_RULE < right - left:
@@ -252,18 +256,21 @@ class Tags:
         rows: list[Any] = []
         for number, child in self._children(table, path):
             inner = self._children(child, (*path, number))
-            rows += [child] if self._kind(child) == "TR" else [one for _, one in inner]
+            is_row = self._kind(child) == "TR"
+            rows += [((number,), child)] if is_row else [((number, n), one) for n, one in inner]
         taken: set[tuple[int, int]] = set()
-        for row, element in enumerate(one for one in rows if self._kind(one) == "TR"):
+        for row, (place, element) in enumerate(one for one in rows if self._kind(one[1]) == "TR"):
             column = 0
             for number in range(pdfium.FPDF_StructElement_CountChildren(element)):
+                if pdfium.FPDF_StructElement_GetChildMarkedContentID(element, number) >= 0:
+                    continue  # the row's own background
                 while (row, column) in taken:
                     column += 1
                 cell = pdfium.FPDF_StructElement_GetChildAtIndex(element, number)
                 high, wide = (_span(cell, name) if cell else 1 for name in (b"RowSpan", b"ColSpan"))
                 taken |= {(row + i, column + j) for i in range(high) for j in range(wide)}
                 if cell:
-                    found |= dict.fromkeys(_contents(cell, 0), Cell(path, row, column))
+                    found |= dict.fromkeys(_contents(cell, 0), Cell(path, place, column))
 
 
 def _span(cell: Any, name: bytes) -> int:

@@ -14,6 +14,8 @@ from seatrial.stages.data.readers.pdf_layout.tables import MARKER, Table
 _SENTENCE_END = re.compile(r"[。！？：；.!?:][”’\")）」』]?$")
 _OPENING = re.compile(r"第[一二三四五六七八九十百千零\d]+[条章节编]\s|[•◦▪●]")
 _WORD = re.compile(r"[^\W\d_]{1,40}(?:-[^\W\d_]{1,40})?")
+# Not within a link or a compound, whose hyphens are their own.
+_BROKEN = re.compile(r"(?<![\w/.-])([^\W\d_]{1,40})-$")
 _HEADINGS = ((1.7, "# "), (1.35, "## "), (1.15, "### "))
 _NARROWEST_EMS = 8
 
@@ -58,7 +60,7 @@ def _blocks(flows: list[Flow], leading: float) -> Iterator[Block]:
         for item in flow.items:
             if isinstance(item, Table):
                 if isinstance(block, Table) and _goes_on(block, item, item is flow.items[0]):
-                    block.rows += item.rows[item.rows[0] == block.rows[0] :]
+                    block.extend(item)
                     continue
             elif isinstance(block, list) and block and _is_wrapped(block, item, flow, leading):
                 block.append((item, flow))
@@ -84,7 +86,7 @@ def _goes_on(table: Table, more: Table, is_first: bool) -> bool:
         return True
     is_alike = len(table.rows[0]) == len(more.rows[0]) and not (table.tag and more.tag)
     widths = sorted(one.right - one.left for one in (table, more))
-    return is_first and is_alike and widths[0] > 0.6 * widths[1]
+    return is_first and is_alike and (widths[0] > 0.6 * widths[1] or table.rows[0] == more.rows[0])
 
 
 def _is_wrapped(block: list[tuple[Line, Flow]], line: Line, flow: Flow, leading: float) -> bool:
@@ -121,7 +123,7 @@ def _written(block: Block, body_size: float, words: set[str], notes: list[Note])
     parts = [block[0][0].text]
     for line, _ in block[1:]:
         text = line.text
-        head, tail = re.search(r"([^\W\d_]{1,40})-$", parts[-1]), _WORD.match(text)
+        head, tail = _BROKEN.search(parts[-1]), _WORD.match(text)
         if head and tail and _is_one_word(head[1], tail[0], words):
             notes.append(Note("hyphens", f"{head[0]} {tail[0]}"))
             parts[-1] = parts[-1][:-1]

@@ -4,19 +4,23 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field
+from itertools import pairwise, zip_longest
+from typing import Any
 
-from seatrial.stages.data.readers.pdf_layout.lines import Line, across, rows_of, text_of
-from seatrial.stages.data.readers.pdf_layout.pages import Rule, Run
+from seatrial.stages.data.readers.pdf_layout.lines import Line, across, joined, rows_of, text_of
+from seatrial.stages.data.readers.pdf_layout.pages import Cell, Rule, Run
 
 MARKER = re.compile(r"[•◦▪■●○‣·*–\uf0a7\uf0b7-]|[(\[（]?(\d{1,3}|[a-zA-Z]|[ivx]{1,4})[.)\]）、]")
-_FORMULA = re.compile(r"\\frac|[=∑∫≤≥≈]")
+_FORMULA = re.compile(r"\\frac|[∑∫]|^[=≤≥≈]|[=≤≥≈]$|^\([\d.]+\)$")
+_CAPTION = re.compile(r"(续?表|图|Table|TABLE|Figure|Fig\.) ?[\dIVX]")
 _TOUCHING, _NARROWEST_CELL = 3.0, 5.0
 _MOST_RULES = 600
 
 Row = list[Line]
 Interval = tuple[float, float]
+Cells = dict[tuple[Any, int], list[Run]]
+"""By row and column."""
 
 
 @dataclass
@@ -28,9 +32,21 @@ class Table:
     bottom: float
     tag: tuple[int, ...] | None = None
     """Its place in the tree of tags, if it has one."""
+    row_tags: list[tuple[int, ...]] = field(default_factory=list)
+
+    def extend(self, more: "Table") -> None:
+        """By its part on the next page, which may repeat the header, and finish a row."""
+        skipped = int(more.rows[0] == self.rows[0])
+        rows, tags = more.rows[skipped:], more.row_tags[skipped:]
+        is_cut = tags[:1] == self.row_tags[-1:] if self.tag else rows and not rows[0][0]
+        if rows and is_cut:
+            pairs = zip_longest(self.rows[-1], rows.pop(0), fillvalue="")
+            self.rows[-1] = [joined(first, second).strip() for first, second in pairs]
+        self.rows += rows
+        self.row_tags += tags
 
 
-def _table(cells: dict[tuple[int, int], list[Run]], width: int = 0) -> Table:
+def _table(cells: Cells, width: int = 0) -> Table:
     runs = [run for own in cells.values() for run in own]
     columns = range(width) if width else sorted({column for _, column in cells})
     return Table(
@@ -47,27 +63,26 @@ def _table(cells: dict[tuple[int, int], list[Run]], width: int = 0) -> Table:
 
 def tagged_tables(runs: list[Run]) -> tuple[list[Table], list[Run]]:
     """And the other runs. A table that goes on in the page's next column is two."""
-    by_tag: defaultdict[tuple[int, ...], defaultdict[tuple[int, int], list[Run]]]
-    by_tag, rest, tables = defaultdict(lambda: defaultdict(list)), [], []
-    for run in runs:
-        (by_tag[run.cell.table][run.cell[1:]] if run.cell else rest).append(run)
-    for tag, cells in by_tag.items():
-        if (width := 1 + max(column for _, column in cells)) == 1:  # a box around text
-            rest += [run for own in cells.values() for run in own]
+    by_tag: defaultdict[tuple[int, ...], list[tuple[Cell, Run]]] = defaultdict(list)
+    rest, tables = [run for run in runs if not run.cell], []
+    for run in sorted(runs, key=lambda run: run.left):
+        if run.cell:
+            by_tag[run.cell.table].append((run.cell, run))
+    for tag, own in by_tag.items():
+        if (width := 1 + max(cell.column for cell, _ in own)) == 1:  # a box around text
+            rest += [run for _, run in own]
             continue
-        parts: list[dict[tuple[int, int], list[Run]]] = [{}]
-        tops: dict[int, float] = {}
-        for (row, _), own in cells.items():
-            tops[row] = min(tops.get(row, 1e9), *(run.baseline for run in own))
-        rises = {later for first, later in pairwise(sorted(tops)) if tops[later] < tops[first] - 30}
-        for place in sorted(cells):
-            if place[0] in rises:
-                rises.remove(place[0])
-                parts.append({})
-            parts[-1][place] = cells[place]
+        parts: list[Cells] = [defaultdict(list)]
+        edge, reached = 0.0, 0
+        for cell, run in own:
+            if cell.column < reached == width - 1 and run.left > edge + 0.8 * run.size:
+                parts.append(defaultdict(list))
+                reached = 0
+            parts[-1][cell.row, cell.column].append(run)
+            edge, reached = max(edge, run.right), max(reached, cell.column)
         for part in parts:
             tables.append(table := _table(part, width))
-            table.tag = tag
+            table.tag, table.row_tags = tag, sorted({row for row, _ in part})
     return tables, rest
 
 
@@ -122,7 +137,7 @@ def _apart(places: list[float]) -> list[float]:
     return kept
 
 
-def _has_unruled_rows(cells: dict[tuple[int, int], list[Run]]) -> bool:
+def _has_unruled_rows(cells: Cells) -> bool:
     """Whether only the header is ruled off, so that one band holds many full rows."""
     baselines: defaultdict[int, list[set[int]]] = defaultdict(list)
     for (row, _), runs in cells.items():
@@ -138,8 +153,8 @@ def with_unruled_tables(lines: list[Line], rules: list[Rule]) -> Iterator[Line |
     rows, done, at = rows_of(lines), 0, 0
     while at < len(rows):
         if _is_split(rows[at]):
-            start, stop, channels = _extent(rows, at, done)
-            if table := _unruled(rows[start:stop], channels, rules):
+            start, stop = _extent(rows, at, done, rules)
+            if table := _unruled(rows[start:stop], rules):
                 yield from map(across, rows[done:start])
                 yield table
                 done = stop
@@ -156,7 +171,7 @@ def _is_split(row: Row) -> bool:
 
 def _narrowed(channels: list[Interval], row: Row) -> list[Interval]:
     """What the row leaves free of them. A centred cell may cut one in two."""
-    for run in (run for line in row for run in line.runs):
+    for run in [run for line in row for run in line.runs] if len(row) > 1 else row:
         channels = [
             part
             for left, right in channels
@@ -170,9 +185,10 @@ def _narrowed(channels: list[Interval], row: Row) -> list[Interval]:
     return channels
 
 
-def _extent(rows: list[Row], seed: int, earliest: int) -> tuple[int, int, list[Interval]]:
+def _extent(rows: list[Row], seed: int, earliest: int, rules: list[Rule]) -> tuple[int, int]:
     """Grows from a row, down and then up, while every channel stays open."""
-    channels = [(first.right, second.left) for first, second in pairwise(rows[seed])]
+    channels = seen = [(first.right, second.left) for first, second in pairwise(rows[seed])]
+    left, right = rows[seed][0].left, rows[seed][-1].right
     ends = []
     for step, limit in ((1, len(rows)), (-1, earliest - 1)):
         end, tried, pitch = seed, channels, 0.0
@@ -180,35 +196,54 @@ def _extent(rows: list[Row], seed: int, earliest: int) -> tuple[int, int, list[I
             row, before = rows[at], rows[at - step]
             narrower = _narrowed(tried, row)
             apart = abs(row[0].baseline - before[0].baseline) / row[0].size
-            is_open = all(any(a <= c and d <= b for c, d in narrower) for a, b in tried)
+            is_open = all(any(a <= c and d <= b for c, d in narrower) for a, b in seen)
             if not is_open or apart > 3.6 or not 0.7 < row[0].size / rows[seed][0].size < 1.2:
+                break
+            if len(row) == 1 and _CAPTION.match(row[0].text):
                 break
             tried = narrower
             # A lone line at either end belongs to it only as part of a wrapped cell.
             is_first_cell = row[0].left < channels[0][0]
             is_wrapped = apart < (max(1.0, 0.97 * pitch) if is_first_cell else max(1.9, pitch))
-            if _is_split(row) or (is_wrapped and end == at - step):
+            y = row[0].middle + 1.6 * step * row[0].size
+            is_ruled = _levels(rules, left, right, *sorted((row[0].middle, y)))
+            is_ruled = is_ruled if step > 0 or not is_first_cell else []
+            if _is_split(row) or is_ruled or (is_wrapped and end == at - step):
                 end, channels = at, tried
                 pitch = max(pitch, min(apart, 2.0))
         ends.append(end)
-    return ends[1], ends[0] + 1, channels
+    return ends[1], ends[0] + 1
 
 
-def _unruled(rows: list[Row], seen: list[Interval], rules: list[Rule]) -> Table | None:
+def _levels(rules: list[Rule], left: float, right: float, top: float, bottom: float) -> list[float]:
+    """The heights of the rules that run across this box."""
+    start, stop = (bisect_left(rules, (y, 0, 0)) for y in (top, bottom))
+    return [one.at for one in rules[start:stop] if one.start < left + 9 and right - 9 < one.stop]
+
+
+def _walls(channels: list[Interval], gaps: list[Interval], lines: list[Line]) -> list[float]:
+    """A space in the longest cell is a channel too. It parts columns only if nothing else does."""
+    middles = [(left + right) / 2 for left, right in channels]
+    crossings = {x: sum(line.left < x < line.right for line in lines) for x in middles}
+    walls = [x for x in middles if not crossings[x] and any(a < x < b for a, b in gaps)]
+    for _, x in sorted(zip((a - b for a, b in channels), middles, strict=True)):
+        own = [(a, b) for a, b in gaps if a < x < b and not any(a < wall < b for wall in walls)]
+        walls += [x] * (len(own) >= crossings[x] > 0)
+    return sorted(walls)
+
+
+def _unruled(rows: list[Row], rules: list[Rule]) -> Table | None:
     lines = [line for row in rows for line in row]
     left, right = min(line.left for line in lines), max(line.right for line in lines)
-    channels, gaps = [(left, right)], list(seen)
+    channels, gaps = [(left, right)], []
     for row in rows:
         channels = _narrowed(channels, row)
         gaps += [(first.right, second.left) for first, second in pairwise(row)]
-    walls = [(a + b) / 2 for a, b in channels if any(c <= a and b <= d for c, d in gaps)]
-    start, stop = (
-        bisect_left(rules, (y, 0, 0)) for y in (lines[0].top - 15, lines[-1].bottom + 15)
-    )
-    levels = [one.at for one in rules[start:stop] if one.start < left + 9 and right - 9 < one.stop]
+    walls = _walls(channels, gaps, lines)
+    levels = _levels(rules, left, right, lines[0].top - 15, lines[-1].bottom + 15)
     filled = [{bisect_right(walls, run.left) for one in row for run in one.runs} for row in rows]
     split = sum(len(columns) > 1 for columns in filled)
-    is_formula = sum(bool(_FORMULA.search(across(row).text)) for row in rows) > 0.8 * split
+    is_formula = sum(any(_FORMULA.search(one.text) for one in row) for row in rows) > 0.8 * split
     if not walls or split < (2 if levels or len(walls) > 1 else 3) - bool(len(levels) > 2):
         return None
     if is_formula and not levels and split < 4:
@@ -217,22 +252,37 @@ def _unruled(rows: list[Row], seen: list[Interval], rules: list[Rule]) -> Table 
     for number, row in zip(_row_numbers(rows, filled, levels), rows, strict=True):
         for run in (run for line in row for run in line.runs):
             cells[number, bisect_right(walls, run.left)].append(run)
-    return _table(cells)
+    return _table(_under_their_heads(cells))
+
+
+def _under_their_heads(cells: Cells) -> Cells:
+    """A centred head may stand clear of its column's short cells, and is no column of its own."""
+    top = min(row for row, _ in cells)
+    heads, bodies = ({c for row, c in cells if (row == top) is own} for own in (True, False))
+    for column in sorted(heads - bodies):
+        if free := [one for one in (column - 1, column + 1) if one in bodies - heads]:
+            cells[top, free[0]] = cells.pop((top, column))
+            heads.add(free[0])
+    return cells
 
 
 def _row_numbers(rows: list[Row], filled: list[set[int]], levels: list[float]) -> list[int]:
     """Rules part the rows. Without them, a cell's own lines are closer together than rows are."""
     baselines = [row[0].baseline for row in rows]
     bands = [bisect_right(levels, y - 0.3 * rows[0][0].size) for y in baselines]
-    if len(set(bands)) > 3:
-        return bands
+    is_banded = len(set(bands)) > 3
     pitches, latest = [], dict[int, float]()
     for y, columns in zip(baselines, filled, strict=True):
         pitches.append(min((y - latest[one] for one in columns if one in latest), default=1e9))
         latest |= dict.fromkeys(columns, y)
     least = min((one for one in pitches if one > 0.9 * rows[0][0].size), default=0)
     close = [columns for columns, one in zip(filled, pitches, strict=True) if one < least + 1]
-    is_even = sum(0 in columns and len(columns) > 1 for columns in close) >= 0.7 * len(close)
+    steps = zip(pairwise(baselines), pairwise(bands), strict=True)
+    has_gaps = any(
+        b - a >= least + 1 and (is_banded or band == later) for (a, b), (band, later) in steps
+    )
+    full = sum(0 in columns and len(columns) > 1 for columns in close)
+    is_even = full >= (0.8 if has_gaps else 0.4) * len(close)
     numbers = [0]
     for at in range(1, len(rows)):
         step = baselines[at] - baselines[at - 1]
