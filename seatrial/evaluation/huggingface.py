@@ -16,6 +16,7 @@ from seatrial.evaluation.prompts import encode, written_out
 from seatrial.evaluation.replies import has_block
 from seatrial.model.attending import Keys
 from seatrial.model.config import read_config
+from seatrial.model.weight_files import QUANTISED
 
 _CONTEXT_IF_UNSTATED = 2048
 
@@ -35,6 +36,9 @@ def load_huggingface(folder: Path, device: torch.device, dtype: torch.dtype) -> 
                 missing[0],
             )
         )
+    # It passes over a quantisation that it does not know, and would use the weights unscaled.
+    for name in sorted(filter(QUANTISED.search, loading["unexpected_keys"])):
+        raise ValueError(tr("its weights are quantised, and {} would not be applied", name))
     model.to(device).eval()
     config = model.config.get_text_config()
     context = getattr(config, "max_position_embeddings", None) or _CONTEXT_IF_UNSTATED

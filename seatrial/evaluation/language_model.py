@@ -142,7 +142,7 @@ def load_language_model(job: ScoreJob, rank: Rank) -> LanguageModel:
         else:
             lm = huggingface.with_its_tokenizer(folder, reader_of(model), context, device)
         return replace(lm, sharded=model if is_sharded else None)
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, ImportError, SafetensorError) as error:
         reason = first_line(error)
         raise BadInput(
             "eval.model={} cannot be loaded as a causal model: {}", folder, reason
