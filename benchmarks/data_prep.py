@@ -31,11 +31,11 @@ from seatrial.stages.data.account import Account
 from seatrial.stages.data.build import clean
 from seatrial.stages.data.cleaning import Rules
 from seatrial.stages.data.corpus import find_corpus, shards_of
+from seatrial.stages.data.normalising import normalise
 from seatrial.stages.data.parts import Work, read_part
 from seatrial.stages.data.pool import open_pool
 from seatrial.stages.data.protected import protected_spans
 from seatrial.stages.data.readers import read_documents
-from seatrial.stages.data.rewriting import normalise
 from seatrial.stages.data.signatures import SHORT_CHARS
 from seatrial.stages.data.spec import DataSpec
 
@@ -226,14 +226,17 @@ def large(texts: list[str], home: Path, arguments: argparse.Namespace) -> None:
 
 
 def document(texts: list[str], home: Path, arguments: argparse.Namespace) -> None:
-    """Under `ulimit -v 4500000`, with the default cleaning. A `-line` has no line break."""
+    """Under `ulimit -v 4500000`, with the default cleaning. A `-line` has no line break.
+
+    Each begins with an emoji, so that Python keeps four bytes for every character.
+    """
     for kind in arguments.kinds:
         language, _, is_one_line = kind.partition("-")
         own = texts
         if language == "english":
             lines = (line for text in texts for line in text.split("\n"))
             own = [line for line in lines if line[:1].isalpha() and line.isascii()]
-        size, content = int(arguments.megabytes * 1e6), bytearray()
+        size, content = int(arguments.megabytes * 1e6), bytearray("😀".encode())
         for copy in copies_of(own):
             text = "\n".join(copy) + "\n"
             content += (text.replace("\n", " ") if is_one_line else text).encode(errors="replace")

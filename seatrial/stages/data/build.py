@@ -210,6 +210,7 @@ def _account(tally: Tally, rules: Rules, index: TokenIndex, folder: Path) -> Acc
         first_unreadable=_first_unreadable(tally),
         samples=dict(sorted(tally.samples.items())),
         edits=dict(sorted((+counts["edits"]).items())),
+        notes=dict(sorted(counts["notes"].items())),
         exam_questions=len({name for name, _ in rules.probes}),
         questions_found=sorted(counts["questions"]),
         contaminated=counts["exam"]["contaminated"],

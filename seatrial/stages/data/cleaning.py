@@ -89,11 +89,12 @@ class Cleaner:
         if doc.source in self._withheld:
             return doc.drop("withheld")
         spec, edits, source = self._spec, self._edits, doc.source
-        text = normalise(doc.text, source, edits)
+        doc = replace(doc, text=(text := normalise(doc.text, source, edits)))  # frees the raw one
         text = whole = simplified(text, source, edits) if spec.simplify else text
         if spec.boilerplate:
             text = without_boilerplate(whole, source, edits)
-        doc = replace(doc, text=masked(text or whole, spec.mask, edits, source))
+        if (hidden := masked(text or whole, spec.mask, edits, source)) is not doc.text:
+            doc = replace(doc, text=hidden)
         if not text:
             doc = doc.drop("boilerplate" if whole else "empty")
         elif objection := self._objection(doc.text):

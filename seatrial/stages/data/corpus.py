@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
+from unicodedata import normalize
 
 import numpy as np
 
@@ -38,8 +39,8 @@ _TABLES = ("json", "csv", "parquet")
 _HUB_FILES = [f"*.{ending}" for ending in (*KINDS, *COMPRESSIONS, "zip")]
 
 SHARD_BYTES = 2**22
-# Past this many, which is at 128 GiB, shards grow instead.
-_MOST_SHARDS = 2**15
+# Shards grow to four times that once there are 128, and further only to keep their number.
+_ENOUGH_SHARDS, _MOST_SHARDS = 2**7, 2**15
 _BYTES_A_READ = 2**18
 _FILE_OVERHEAD_BYTES = 2**10
 
@@ -182,7 +183,7 @@ def members_of(archive: CorpusFile, is_alone: bool) -> list[CorpusFile]:
     is_wrapped = is_alone and len(tops) == 1 and any(name.count("/") > 1 for name in names)
 
     def source_of(name: str) -> str:
-        inside = name.partition("/")[2] if is_wrapped else name
+        inside = normalize("NFC", name.partition("/")[2] if is_wrapped else name)
         return inside if is_alone and "/" in inside else f"{archive.source}/{inside}"
 
     return [
@@ -193,7 +194,7 @@ def members_of(archive: CorpusFile, is_alone: bool) -> list[CorpusFile]:
 
 def _in_order(names: list[str]) -> list[str]:
     """The visible entries, in the order that a folder would be walked."""
-    paths = {name: PurePosixPath(name) for name in names}
+    paths = {name: PurePosixPath(normalize("NFC", name)) for name in names}
     visible = (name for name in names if all(map(is_visible, paths[name].parts)))
     return sorted(visible, key=lambda name: (paths[name].parts[:-1], paths[name].name))
 
@@ -210,12 +211,13 @@ def _walk(root: Path) -> Iterator[Path]:
             subfolders.clear()
             continue
         seen.add(real)
-        subfolders[:] = sorted(filter(is_visible, subfolders))
-        yield from (Path(folder, name) for name in sorted(filter(is_visible, names)))
+        subfolders[:] = sorted(filter(is_visible, subfolders), key=_printable)
+        visible = sorted(filter(is_visible, sorted(names)), key=_printable)
+        yield from (Path(folder, name) for name in visible)
 
 
 def _printable(name: str) -> str:
-    """A zip made on Chinese Windows unpacks to names in GBK."""
+    """A zip made on Chinese Windows unpacks to names in GBK, and macOS decomposes accents."""
 
     def decoded(part: bytes) -> str:
         try:
@@ -223,11 +225,12 @@ def _printable(name: str) -> str:
         except UnicodeDecodeError:
             return part.decode("gb18030", "backslashreplace")
 
-    return "/".join(map(decoded, os.fsencode(name).split(b"/")))
+    return normalize("NFC", "/".join(map(decoded, os.fsencode(name).split(b"/"))))
 
 
 def shards_of(files: list[CorpusFile]) -> list[list[CorpusFile]]:
-    size = max(SHARD_BYTES, sum(file.size for file in files) // _MOST_SHARDS)
+    total = sum(file.size for file in files)
+    size = max(SHARD_BYTES, min(4 * SHARD_BYTES, total // _ENOUGH_SHARDS), total // _MOST_SHARDS)
     large = [file for file in files if file.size > 2 * size]
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         parts = dict(zip(large, pool.map(partial(_parts, size=size), large), strict=True))

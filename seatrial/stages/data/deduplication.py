@@ -4,7 +4,7 @@ A document goes if any earlier one is its duplicate, so no task needs the whole 
 
 S shards form √S groups, and the keys √S partitions. A group's task sorts its shards' keys, a
 partition's task reads its range of every group, and the groups gather what was found. So the
-exchange opens some 10 files for each shard, however many there are.
+exchange opens at most 13 files for each shard, however many there are.
 """
 
 import json
@@ -31,15 +31,13 @@ from seatrial.stages.data.signatures import (
     KIN,
     SIGNATURES,
     Hashes,
-    characters_of,
     keys_of,
     kinds_of,
-    run_hashes,
     signatures_of,
 )
 from seatrial.stages.data.spec import DataSpec
 
-__all__ = ["characters_of", "keys_of", "run_hashes", "signatures_of"]
+__all__ = ["keys_of", "signatures_of"]
 
 # A document's relation is its kind times `KIND`, plus the other's id. The lowest one counts.
 KIND = 2**60

@@ -38,10 +38,13 @@ def described() -> dict[str, tuple[Action, str]]:
 
 def noted(documents: Iterable[Document], tally: Tally) -> Iterator[Document]:
     """Counts their notes as they pass."""
-    for doc in documents:
+
+    def counted(doc: Document) -> Document:
         for note in doc.notes:
             count_note(tally, doc, note)
-        yield doc
+        return doc
+
+    return map(counted, documents)  # a generator would keep a long text alive
 
 
 def count_note(tally: Tally, doc: Document, note: Note) -> None:

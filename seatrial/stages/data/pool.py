@@ -31,6 +31,9 @@ _WORKER_ENVIRONMENT = {
     **dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     # Arrow's own allocator reserves a gigabyte of addresses, and keeps what it has freed.
     "ARROW_DEFAULT_MEMORY_POOL": "system",
+    # glibc then reuses a batch's arrays without faults, and gives a long text's copies back.
+    "MALLOC_MMAP_THRESHOLD_": str(2**23),
+    "MALLOC_TRIM_THRESHOLD_": str(2**25),
 }
 _SAFE_BYTES, _UNPACKING = 2**23, 8
 _ALIKE_BYTES = 2**23

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from io import BytesIO
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from seatrial.stages.data.deduplication import relations_of, repeats_of
 from seatrial.stages.data.documents import CorpusFile, Document, refuse_unreadable
 from seatrial.stages.data.exchange import pairs_of
 from seatrial.stages.data.filters import too_short
+from seatrial.stages.data.notes import noted
 from seatrial.stages.data.paragraphs import paragraphs_of, without_paragraphs
 from seatrial.stages.data.parts import DROPPED, KEPT, PartWriter, Work, batches_of, read_part
 from seatrial.stages.data.readers import read_documents
@@ -83,8 +85,9 @@ def _signed(documents: list[Document]) -> bytes:
 
 
 def _cleaned(rules: Rules, files: list[CorpusFile], tally: Tally) -> Iterator[Document]:
-    cleaner = Cleaner(rules)
-    for doc in map(cleaner.clean, read_documents(files, rules.spec.text_keys)):
+    cleaner, raw = Cleaner(rules), noted(read_documents(files, rules.spec.text_keys), tally)
+    while taken := [*islice(raw, 1)]:
+        doc = cleaner.clean(taken.pop())  # no name holds the raw text, which may be 256 MB
         if doc.dropped == "unreadable" and rules.spec.strict:
             raise refuse_unreadable(doc.source, doc.detail)
         if doc.dropped:
@@ -94,6 +97,8 @@ def _cleaned(rules: Rules, files: list[CorpusFile], tally: Tally) -> Iterator[Do
         yield doc
     tally.counts["edits"], tally.counts["questions"] = cleaner.edits, cleaner.questions
     tally.counts["exam"]["contaminated"] = cleaner.contaminated
+    for kind, example in cleaner.examples:
+        tally.show(f"edits/{kind}", example)
 
 
 def trim_shard(work: Work, place: Place, out: Path) -> None:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from rensa import RMinHash
 
 from seatrial.stages.data.lookalikes import folded
-from seatrial.stages.data.protected import protected_spans
+from seatrial.stages.data.protected import is_source
 
 Hashes = NDArray[np.uint64]
 
@@ -57,9 +57,17 @@ _SATURATED_CHARS, _LEAST_PHRASES, _PHRASE_GAP = 4000, 4, 12
 
 _CHARS_AT_ONCE = 2**16
 _MARGIN = SHINGLE_CHARS // 2
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_ODD, _OTHER_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 _NUMERAL, _FIGURE = 1, 2
 _SIGNS_OF_CODE = (*"=({;`$\\|\t", "    ")
+_SAMPLE_CHARS, _CODE_CHARS_AT_ONCE = 2**10, 2**20
+# Code and formulas, even within a line, and lines that are indented or a table's. It is rougher
+# than `protected_spans`, which would take a tenth of the time: a mistake here only keeps a copy.
+_CODE = re.compile(
+    r"[`$\\\n](?:(?<=`)(?:``[^`]*(?:`(?!``)[^`]*)*(?:```)?|[^`\n]{1,200}`)"
+    r"|(?<=\$)(?:\$[^$]{1,4000}\$\$|(?![\d ])[^$\n]{1,200}\$)"
+    r"|(?<=\\)[A-Za-z(\[][^\n]*|(?<=\n)(?:[\t|]|    )[^\n`]*)"
+)
 _ROW = struct.Struct(f"<{PERMUTATIONS}I")
 
 
@@ -94,11 +102,12 @@ def signatures_of(texts: Sequence[str], sources: Sequence[str] = ()) -> Signatur
     for row, text in enumerate(texts):
         digest = hashlib.sha256(codes[row].to_bytes(4, "little"))
         for piece in _pieces(text, digest):
-            pieces.append(piece)
-            rows.append(row)
-            if (size := size + len(piece) + PERMUTATIONS // 4) >= _CHARS_AT_ONCE:
+            if size >= _CHARS_AT_ONCE or (rows and rows[-1] == row):
                 _add(marks, least, pieces, np.array(rows))
                 pieces, rows, size = [], [], 0
+            pieces.append(piece)
+            rows.append(row)
+            size += len(piece) + PERMUTATIONS // 4
         digests.append(digest.digest()[:16])
     if pieces:
         _add(marks, least, pieces, np.array(rows))
@@ -111,12 +120,13 @@ def _code_of(text: str, source: str) -> int:
     """Letter case and indentation count here, as they do to a compiler."""
     checksum = 0
     if any(map(text.__contains__, _SIGNS_OF_CODE)):
-        for start, stop in protected_spans(text, source):
-            for at in range(start, stop, _CHARS_AT_ONCE):
-                part = text[at : min(stop, at + _CHARS_AT_ONCE)]
-                checksum = zlib.crc32(part.encode("ascii", "ignore"), checksum)
-                if not part.isascii():
-                    checksum = zlib.crc32(folded(part).encode(), checksum)
+        is_whole = is_source(text[:_SAMPLE_CHARS], source)
+        for start in range(0, len(text), _CODE_CHARS_AT_ONCE):
+            code = text[start : start + _CODE_CHARS_AT_ONCE]
+            code = code if is_whole else "".join(_CODE.findall(code))
+            checksum = zlib.crc32(code.encode("ascii", "ignore"), checksum)
+            if not code.isascii():
+                checksum = zlib.crc32(folded(code).encode(), checksum)
     return checksum
 
 
@@ -125,8 +135,8 @@ def _pieces(text: str, digest: "hashlib._Hash") -> Iterator[str]:
     before = "\0" * _MARGIN
     for start in range(0, len(text) or 1, _CHARS_AT_ONCE):
         piece = folded(text[start : start + _CHARS_AT_ONCE])
-        digest.update(piece.encode())
-        piece = piece.replace(" ", "").replace("\n", "").replace("\t", "").replace("\r", "")
+        digest.update(piece.encode("utf-16-le", "replace"))
+        piece = piece.replace(" ", "").replace("\n", "").replace("\t", "")
         if len(piece) >= DATED_CHARS and ("2" in piece or "9" in piece):
             piece = _DATE.sub("", piece, _MOST_DATES)
         piece = before + piece
@@ -138,10 +148,10 @@ def _pieces(text: str, digest: "hashlib._Hash") -> Iterator[str]:
 
 
 def _add(marks: Signatures, least: np.ndarray, pieces: list[str], rows: np.ndarray) -> None:
-    """Adds pieces to their rows. Only the first row may have had some before."""
+    """Adds a piece to each of these rows."""
     ends = np.cumsum([len(piece) for piece in pieces])
     whole = characters_of("".join(pieces))
-    hashes, middles = run_hashes(whole, SHINGLE_CHARS), whole[_MARGIN:-_MARGIN].copy()
+    hashes, middles = _shingles(whole), whole[_MARGIN:-_MARGIN].copy()
     # A shingle that straddles two pieces is replaced by the one before, which changes no set.
     lasts, starts = ends - SHINGLE_CHARS, np.r_[0, ends[:-1]]
     for offset in range(1, SHINGLE_CHARS):
@@ -149,8 +159,8 @@ def _add(marks: Signatures, least: np.ndarray, pieces: list[str], rows: np.ndarr
     offsets = np.r_[starts, len(hashes)].astype(np.uint64)
     found = RMinHash.digest_matrix_from_flat_token_hashes(hashes, offsets, PERMUTATIONS, 0)
     values = np.frombuffer(b"".join(starmap(_ROW.pack, found.to_rows())), "<u4")
-    np.minimum.at(least.ravel(), _cells(rows[:, None], PERMUTATIONS), values)
-    np.add.at(marks["length"], rows, (lasts - starts + 1).astype(np.uint32))
+    least[rows] = np.minimum(least[rows], values.reshape(len(rows), PERMUTATIONS))
+    marks["length"][rows] += (lasts - starts + 1).astype(np.uint32)
 
     at = np.flatnonzero(hashes < np.uint64(2**60))  # a sixteenth of them, the same in a copy
     holders = ends.searchsorted(at, side="right")
@@ -163,12 +173,22 @@ def _add(marks: Signatures, least: np.ndarray, pieces: list[str], rows: np.ndarr
     holders = rows[ends.searchsorted(at, side="right")]
     np.add.at(marks["numbers"], holders, (hashes[at] >> np.uint64(32)).astype(np.uint32))
     middles[at] = 0
-    np.add.at(marks["wording"], rows, np.add.reduceat(middles * middles, starts, dtype=np.uint32))
+    marks["wording"][rows] += np.add.reduceat(middles * middles, starts, dtype=np.uint32)
     _count_figures(marks, whole, at + _MARGIN, holders)
 
 
-def _cells(rows: np.ndarray, width: int) -> np.ndarray:
-    return (rows * width + np.arange(width)).ravel()
+def _shingles(characters: NDArray[np.uint32]) -> Hashes:
+    """Like `run_hashes` of five, in half the passes."""
+    wide = characters.astype(np.uint64)
+    pairs = wide[:-1] * _ODD
+    pairs += wide[1:]
+    hashes = pairs[:-3] * _OTHER_ODD
+    hashes += pairs[2:-1]
+    hashes *= _OTHER_ODD
+    hashes += wide[4:]
+    hashes ^= np.right_shift(hashes, np.uint64(31), out=wide[4:])
+    hashes *= _ODD
+    return hashes
 
 
 def _count_figures(marks: Signatures, whole: np.ndarray, at: np.ndarray, rows: np.ndarray) -> None:

@@ -19,6 +19,7 @@ from seatrial.core.results import Findings
 from seatrial.core.store import Store, code_version, key_of, with_libraries
 from seatrial.core.updates import Notice, Sink, ignore
 from seatrial.core.writing import sha256_of, write_atomically
+from seatrial.files.names import columns_of
 from seatrial.launch.spec import LauncherSpec
 from seatrial.stages.data import portable
 from seatrial.stages.data.account import ACCOUNT_FILE, Account
@@ -26,6 +27,7 @@ from seatrial.stages.data.contamination import Probe
 from seatrial.stages.data.corpus import Corpus, corpus_hash, find_corpora
 from seatrial.stages.data.documents import refuse_unreadable
 from seatrial.stages.data.filters import load_filters
+from seatrial.stages.data.notes import notices_of
 from seatrial.stages.data.parts import Work
 from seatrial.stages.data.pictures.build import build_pictures
 from seatrial.stages.data.pictures.reading import pictures_hash, read_pairs
@@ -193,7 +195,9 @@ def prepare_data(
     unset += [] if spec.image_size else ["image_size", "random_pictures"]
     unset += [] if spec.source == "synthetic" else ["document_tokens"]
     settings = spec.model_dump(mode="json", exclude={*HOW_IT_RUNS, *files, *unset})
-    made_by = [code_version(("seatrial.stages.data",), _LIBRARIES)]
+    made_by = [
+        key_of(code_version(("seatrial.stages.data",), (*_LIBRARIES, "pypdfium2")), _names())
+    ]
     made_by += [with_libraries(source, _LIBRARIES) for source in _RELEASED_SOURCES]
     keys = [key_of(settings, version) for version in made_by]
     if spec.image_size:
@@ -218,6 +222,8 @@ def prepare_data(
         rules = Rules(spec, words, exam, withheld)
         work = Work(store.root.absolute() / "unfinished" / keys[0])
         build = partial(build_entry, corpus, given, rules, launcher or LauncherSpec(), work, sink)
+        if given and given.doubt:
+            sink(Notice(given.doubt))
         if others := corpus.passed_over:
             sink(
                 Notice(
@@ -270,6 +276,11 @@ def prepared_before(spec: DataSpec, store: Store, out: Path, sink: Sink) -> Prep
     return None
 
 
+def _names() -> list[list[tuple[str, str]]]:
+    """The user may edit which fields hold the text."""
+    return [[*columns_of(kind).items()] for kind in ("corpus", "pictures")]
+
+
 def _whole_entry(store: Store, key: str) -> Path | None:
     """An entry without checksums is held to its account's hash of the tokens."""
     return store.find("data", key, _has_its_tokens)
@@ -297,7 +308,7 @@ def _check_corpus(spec: DataSpec, corpus: Corpus) -> None:
             next(read_documents([file], spec.text_keys), None)
     problem = ""
     for doc in read_documents(corpus.files, spec.text_keys):
-        if doc.text.strip():
+        if doc.text and not doc.text.isspace():
             return
         problem = problem or (doc.detail and f" {doc.source}: {doc.detail}.")
     raise BadInput("data.path={} holds no text.{} Add documents.", spec.path, problem)
@@ -337,6 +348,8 @@ def announce(account: Account, spec: DataSpec, sink: Sink) -> None:
                 )
             )
         )
+    for notice in notices_of(account):
+        sink(Notice(notice))
     if uncaptioned := account.samples.get("no_caption"):
         count, first = account.dropped["no_caption"], uncaptioned[0].source
         sink(Notice(tr("Pictures with no caption were left out: {:,}, from {} on.", count, first)))
@@ -383,6 +396,7 @@ def findings_of(
         measured["data/docs_kept"] = sum(domain.kept for domain in account.domains)
         measured |= {f"data/dropped/{why}": count for why, count in account.dropped.items()}
         measured |= {f"data/edits/{what}": count for what, count in account.edits.items()}
+        measured |= {f"data/read/{what}": count for what, count in account.notes.items()}
         documents = (folder / name for name in ("clean", "dropped"))
         files |= {f"data/{one.name}": one for one in documents if one.exists()}
         # A copy, so that a run's folder can give another cluster its recipe.

@@ -1,3 +1,5 @@
+import ast
+import hashlib
 import random
 
 import pyarrow.parquet as pq
@@ -6,7 +8,9 @@ from tokenizers import Tokenizer
 
 from rig.data import json_lines, prose, write_files
 from seatrial.stages.data import corpus as sharding
-from seatrial.stages.data.deduplication import signatures_of
+from seatrial.stages.data import exchange
+from seatrial.stages.data.paragraphs import paragraphs_of, without_paragraphs
+from seatrial.stages.data.signatures import ALONE, EXACT, KIN, NEAR, kinds_of, signatures_of
 from seatrial.stages.data.spec import DataSpec
 from seatrial.stages.data.stage import prepare_data
 from seatrial.training.dataset import TokenStream
@@ -15,6 +19,7 @@ from seatrial.training.dataset import TokenStream
 @pytest.fixture
 def prepare(store, tmp_path, monkeypatch):
     monkeypatch.setattr(sharding, "SHARD_BYTES", 2**15)
+    monkeypatch.setattr(exchange, "PAIRS_IN_MEMORY", 2**11)
 
     def run(texts, **changes):
         corpus = write_files(tmp_path / "c", {"x.jsonl": json_lines(texts)})
@@ -65,12 +70,105 @@ def test_texts_shorter_than_a_shingle_are_not_all_alike(prepare):
 
 
 def test_a_signature_is_of_the_whole_text_whatever_is_beside_it():
-    long, other = (prose(n, 2**16) + prose(0, 5000) for n in (1, 2))
-    together = signatures_of(["短", long, prose(3), other])["signature"]
-    assert (
-        together[1:3] == [signatures_of([one])["signature"][0] for one in (long, prose(3))]
-    ).all()
-    assert (together[1] == together[3]).mean() < 0.2
+    long, other = (f"{prose(n, 2**16 - 2)}1 2+3{prose(0, 5000)}" for n in (1, 2))
+    texts = ["短", long, "", f"1{prose(3)}2", " " * 2**17, other]
+    together = signatures_of(texts)
+    assert together.tobytes() == b"".join(signatures_of([one]).tobytes() for one in texts)
+    assert (together["signature"][1] == together["signature"][5]).mean() < 0.2
+    spaced = signatures_of([" \n" * 999 + long])[0]  # so that it is cut in other places
+    assert all((spaced[name] == together[1][name]).all() for name in ("signature", "figures"))
+    assert (spaced["numbers"], spaced["wording"]) == together[["numbers", "wording"]][1].item()
+
+
+def test_signatures_are_the_same_on_every_machine():
+    """The figure is recorded. A processor or a library that changes it changes what is dropped."""
+    marks = signatures_of([prose(1, 5000), "Sail 12 knots, x = 3²\n`code`"])
+    assert hashlib.sha256(marks.tobytes()).hexdigest()[:16] == "7886e167276ad772"
+
+
+def kind_of_pair(first, second):
+    marks = signatures_of([first, second])
+    return kinds_of(marks[1:], marks[:1], 0.8)[0]
+
+
+def amid(middle, length=200):
+    return f"{prose(1, length)}{middle}{prose(2, length)}"
+
+
+FUNCTIONS = "".join(
+    f"def scale_{name}(first, second):\n    total = first and second\n    return total\n\n"
+    for name in ("north", "south", "east", "west", "up", "down", "near", "far")
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "own", "other"),
+    [
+        (amid("共有{}吨"), "15", "16"),
+        (amid("共有{}吨", 4000), "15", "51"),
+        (amid("共有{}吨"), "三十", "五十"),
+        (amid("甲有{}个"), "3个，乙有5", "5个，乙有3"),
+        (amid("求7{}2的值"), "+", "×"),
+        (amid("约为{}米"), "10³", "103"),
+        (amid("{}"), "小明有12个", "小红有17个"),
+        (amid("{}", 30), "可以", "不可以"),
+        (amid("于{}开工", 70), "2021-03-04", "2021-08-04"),
+        (amid("得 $a \\{} b$ 即"), "cup", "cap"),
+        (amid("\n```\nok = left {} right\n```\n"), "and", "or"),
+        (amid("\n| 城市 | 江河 |\n|---|---|\n| 武汉 | {} |\n"), "长江", "汉江"),
+        (FUNCTIONS + "def last(first):\n    return {}(first)", "min", "max"),
+        (FUNCTIONS + "def last(first):\n    return {}(first)", "Path", "path"),
+        (FUNCTIONS + "for one in many:\n    use(one)\n{}close()", "", "    "),
+    ],
+    ids=range(15),
+)
+def test_texts_that_say_something_else_both_stay(text, own, other):
+    assert kind_of_pair(text.format(own), text.format(other)) == KIN
+
+
+@pytest.mark.parametrize(
+    ("text", "own", "other", "kind"),
+    [
+        (amid("{}"), "人工与大海", "⼈⼯与⼤海", EXACT),
+        (amid("{}"), "国家的发展", "國家的\u200b發展", EXACT),
+        (amid("{}"), "open sea 12", "ореn ｓｅａ １２", EXACT),
+        (amid("{}", 20), "两行", "两\n行", NEAR),
+        (amid("共有15吨{}"), "货物", "矿石", NEAR),
+        ("{}\n" + amid("共有15吨"), "2021-03-04 08:30", "2022年11月9日", NEAR),
+        (amid("共有15吨") + "{}", "", "\n已有 4821 人读过", NEAR),
+        ("{}" + amid("共有15吨", 2000), "浏览 83", "阅读 97", NEAR),
+        (amid("\n```\nok = left and right\n```\n") + "{}", "", "\n转自别处", NEAR),
+    ],
+    ids=range(9),
+)
+def test_a_copy_is_found_through_look_alikes_dates_and_footers(text, own, other, kind):
+    assert kind_of_pair(text.format(own), text.format(other)) == kind
+
+
+def test_long_texts_in_a_small_alphabet_are_not_alike_for_having_every_shingle():
+    one, other = ("".join(random.Random(n).choices("acgt", k=20_000)) for n in (1, 2))
+    assert jaccard(one, other) == 1
+    assert (kind_of_pair(one, other), kind_of_pair(one, edited(one, 5, 0))) == (ALONE, NEAR)
+
+
+def test_code_keeps_the_lines_that_other_files_have_too(prepare):
+    shared = (
+        "from collections import Counter, OrderedDict\nLIMIT = Counter(OrderedDict(apples=1))\n"
+    )
+    files = [f"{shared}\n\n\ndef f{n}():\n    return {prose(n, 60)!r}" for n in range(5)]
+    footers = ["本站的文章由个人整理，" * 4, "本站的文章由個⼈整理，" * 4] * 2
+    table = "港口的名称 | 所在的省份和城市 | 去年全年的货物吞吐量和集装箱吞吐量\n甲 | 乙 | 丙"
+    pages = [f"{prose(n)}\n\n{footer}\n\n{table}" for n, footer in enumerate(footers, 9)]
+    kept = [row["text"] for row in rows(prepare(files + pages), "clean")]
+    assert kept == [*files, pages[0], *(f"{prose(n)}\n\n{table}" for n in (10, 11, 12))]
+    assert all(map(ast.parse, kept[:5]))
+
+
+def test_only_the_gap_that_a_paragraph_leaves_is_closed():
+    gone, code = prose(0, 40), "```\na = 1\n\n\n\nb = 2\n```"
+    keys = {key for key, *_ in paragraphs_of(gone, "")}
+    text = f"{gone}\n\n甲\n{gone}\n乙\n\n{gone}\n{gone}\n{code}\n\n{gone}"
+    assert without_paragraphs(text, "", keys) == (f"甲\n乙\n\n{code}", 5, gone)
 
 
 @pytest.mark.slow
