@@ -5,7 +5,7 @@ import json
 import random
 import tempfile
 from collections import Counter
-from functools import partial
+from itertools import product
 from pathlib import Path
 
 from seatrial.compose import compose
@@ -73,59 +73,59 @@ def sorting(file: Path, seed: int, given: list[str], out: Path) -> None:
     print(f"{sum(pairs[x, x] for x in ABILITIES)} of {len(asked)} agree", audit.counts, pairs)
 
 
-def selection(file: Path, seed: int, given: list[str], out: Path, is_alike: bool = False) -> None:
+def selection(
+    file: Path, seed: int, given: list[str], out: Path, ability: str, is_within: bool = False
+) -> None:
     """The seed draws the split, the pools, the random samples and the order of training.
 
-    The random samples are from every ability's pool, or with `is_alike`, from this one's.
+    The random samples are from every ability's pool, or with `is_within`, from this one's.
     """
     model, chat, runner = opened(file, [f"seed={seed}", *given], out)
     samples, labels, draw = read_instructions(file), reference(file), random.Random(seed)
     assert all(opening(one) in labels for one in samples)
     split = [(one, one.lot(seed) <= runner.spec.val_share) for one in samples]
     every, candidates = candidates_of(split, labels, chat, seed), []
-    for ability in ABILITIES:
-        for part, size in SIZES.items():
-            own = among(every, ability, part)
-            candidates += draw.sample(own, min(size, len(own)))
-    select(candidates, model, runner, Audit())
+    for name, (part, size) in product(ABILITIES, SIZES.items()):
+        own = among(every, name, part)
+        candidates += draw.sample(own, min(size, len(own)))
+    select([one for one in candidates if one.ability == ability], model, runner, Audit())
 
     def tuned(name: str, chosen: list[Candidate]) -> Path:
         examples = examples_of(chosen)
         how = (runner.spec.tune, Tuning(objective="sft"), model, (examples, examples[:1]))
-        return runner.train(f"probe_{name}", *how)[0]
+        return runner.train(f"probe_{name}", *how)[0]  # by that name, no peak is measured
 
-    for ability in ABILITIES:
-        pool, tests = (among(candidates, ability, part) for part in ("pool", "test"))
-        size = len(kept := [one for one in pool if one.is_kept])
-        name = f"random_{size}_{ability if is_alike else 'any'}"
-        drawn_from = pool if is_alike else [one for one in candidates if one.part == "pool"]
-        drawn = random.Random(f"{seed}/{name}").sample(drawn_from, size)
-        arms = [([], model), (kept, tuned(f"kept_{ability}", kept)), (drawn, tuned(name, drawn))]
-        cells = []
-        for chosen, weights in arms:
-            loss = -sum(scores_of("", weights, tests, runner)) / sum(one.tokens for one in tests)
-            cells.append(f"{loss:.4f} ({sum(one.tokens for one in chosen)})")
-        print(f"| {seed} | {ability} | {size} of {len(pool)} | {len(tests)} |", end=" ")
-        print(" | ".join(cells), "|", flush=True)
+    pool, tests = (among(candidates, ability, part) for part in ("pool", "test"))
+    size = len(kept := [one for one in pool if one.is_kept])
+    name = f"random_{size}_{ability if is_within else 'any'}"
+    drawn_from = pool if is_within else [one for one in candidates if one.part == "pool"]
+    drawn = random.Random(f"{seed}/{name}").sample(drawn_from, size)
+    arms = [([], model), (kept, tuned(f"kept_{ability}", kept)), (drawn, tuned(name, drawn))]
+    cells = [ability, str(seed), f"{size} of {len(pool)}", str(len(tests))]
+    for chosen, weights in arms:
+        loss = -sum(scores_of("", weights, tests, runner)) / sum(one.tokens for one in tests)
+        cells.append(f"{loss:.4f} ({sum(one.tokens for one in chosen)})")
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
-    parts = {"selection": selection, "sorting": sorting}
-    parts["within"] = partial(selection, is_alike=True)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("part", choices=("selection", "within", "sorting"))
     parser.add_argument("file", type=Path)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--abilities", choices=ABILITIES, nargs="+", default=[*ABILITIES])
     parser.add_argument("--keep", type=Path, help="a folder in which a later part finds the runs")
     arguments = parser.parse_args()
-    if arguments.part != "sorting":
+    file, given = arguments.file.absolute(), arguments.overrides
+    with kept_warm(), tempfile.TemporaryDirectory() as scratch:
+        out = (arguments.keep or Path(scratch)).absolute()
+        if arguments.part == "sorting":
+            return sorting(file, 0, given, out / "sorting")
         print("Each loss is on the tests, with the tokens that were trained on.")
-        print("| seed | ability | kept | tests | before | selected | random |")
-    with kept_warm(), tempfile.TemporaryDirectory() as out:
-        for seed in arguments.seeds:
-            how = (seed, arguments.overrides, (arguments.keep or Path(out)).absolute() / str(seed))
-            parts[arguments.part](arguments.file.absolute(), *how)
+        print("| ability | seed | kept | tests | before | selected | random |", flush=True)
+        for ability, seed in product(arguments.abilities, arguments.seeds):
+            selection(file, seed, given, out / str(seed), ability, arguments.part == "within")
 
 
 if __name__ == "__main__":
