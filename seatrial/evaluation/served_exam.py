@@ -294,7 +294,7 @@ class _Sitting:
         prompting = self.job.prompting
         if (reply := after_thinking(text)) is None:
             return text
-        own = question.options[0].partition("\n")[0]
+        own = question.options[0].partition("\n")[0] or "\n"
         ends = [x.start() for x in _INVENTED_QUESTION.finditer(reply) if not x[1].startswith(own)]
         if prompting.shots:
             conclusion = rf"{prompts.wording_of(prompting).conclude}.*(?=\n\n)"
