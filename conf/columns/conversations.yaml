@@ -28,6 +28,6 @@ label: [scores, score, rewards, reward, ratings, rating, overall_score, all_rm_s
 # Lower is better.
 rank: [ranks, ranking, rankings, 排名, 名次, 排序]
 # Which of several replies is best.
-winner: [better_response_id, preference, choice, best, best_index, better, winner_model, 胜者, 获胜者, 更好, 偏好]
+winner: [better_response_id, preference, choice, best, best_index, best_idx, best_id, chosen_index, chosen_idx, chosen_id, winner_id, better, winner_model, 胜者, 获胜者, 更好, 偏好]
 # Below 0 the first of two replies is better, and above 0 the second.
 overall_preference: [preference_strength]

@@ -1,6 +1,6 @@
 """Tiny chat models from outside, and conversations for them."""
 
-import torch
+import json
 
 from rig.data import prose
 from seatrial.stages.data.tokenizer import train_tokenizer
@@ -21,7 +21,7 @@ _SIZES = {
 }
 
 
-def save_chat_model(folder, kind="llama", seed=0, head="CausalLM", **changes):
+def save_chat_tokenizer(folder):
     import transformers
 
     train_tokenizer([prose(0, 2000), "ab\n" * 200], 300).save(folder)
@@ -30,6 +30,14 @@ def save_chat_model(folder, kind="llama", seed=0, head="CausalLM", **changes):
     tokenizer.add_special_tokens(marks | {"extra_special_tokens": ["<|im_start|>"]})
     tokenizer.chat_template = CHATML
     tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_chat_model(folder, kind="llama", seed=0, head="CausalLM", **changes):
+    import torch
+    import transformers
+
+    tokenizer = save_chat_tokenizer(folder)
     torch.manual_seed(seed)
     ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     config = transformers.AutoConfig.for_model(kind, **_SIZES | ids | changes)
@@ -41,5 +49,22 @@ def save_chat_model(folder, kind="llama", seed=0, head="CausalLM", **changes):
     return folder
 
 
-def turn(role, content):
-    return {"role": role, "content": content}
+def turn(role, content, **more):
+    return {"role": role, "content": content} | more
+
+
+_DAYS = {"type": "integer", "description": "How many", "maximum": 7}
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "forecast",
+        "description": "Tells the weather",
+        "parameters": {"type": "object", "properties": {"days": _DAYS}, "required": ["days"]},
+    },
+}
+CALL = {"type": "function", "function": {"name": "forecast", "arguments": {"days": 3}}}
+TOOL_TURNS = [
+    turn("user", "下雨吗"),
+    turn("assistant", "", tool_calls=json.dumps([CALL])),
+    turn("tool", "晴"),
+]

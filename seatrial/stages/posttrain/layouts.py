@@ -18,8 +18,11 @@ class RowReader(TurnReader):
     def __init__(self, row: Row, audit: Audit, has_padding: bool = False) -> None:
         super().__init__(row.where, audit, has_padding)
         self.row, self.used = row, set[str]()
-        self.asking = [*filter(self.has, _QUESTION)] or [*filter(self.has, ["user"])]
+
+    @property
+    def asking(self) -> list[str]:
         """The columns that make up the question."""
+        return [*filter(self.has, _QUESTION)] or [*filter(self.has, ["user"])]
 
     @property
     def unused(self) -> Row:
@@ -172,7 +175,7 @@ class RowReader(TurnReader):
             return turns
         header = self.turns(self.value("system"), "system")
         own = [turn for turn in turns[:1] if turn["role"] == "system"]
-        return turns if self._is_among(header[0]["content"], own) else [*header, *turns]
+        return [*(turn for turn in header if not self._is_among(turn["content"], own)), *turns]
 
     def _tools(self, reply: Any) -> str:
         if self.has("tools"):

@@ -14,7 +14,7 @@ from seatrial.core.errors import BadInput
 from seatrial.core.messages import ngettext, tr
 from seatrial.files.names import column_name, columns_of, spelling
 from seatrial.files.numbers import parse_number
-from seatrial.files.rows import Row, as_typed, is_id
+from seatrial.files.rows import Row, as_typed
 from seatrial.stages.posttrain.layouts import RowReader
 from seatrial.stages.posttrain.turns import are_turns, named, transcript
 
@@ -102,14 +102,9 @@ def _side_by_side(
 ) -> Judged:
     replies = [reader.value(name) for name in columns.values()]
     if "human_ref_a" in columns.values():  # SHP: `history` is the post, and 1 says that A won
-        reader.row = replace(
-            reader.row,
-            cells={
-                **reader.row.cells,
-                "history": "",
-                "prompt": reader.row.cells.get("history", ""),
-            },
-        )
+        cells = dict(reader.row.cells)
+        cells["prompt"] = cells.pop("history", "")
+        reader.row = replace(reader.row, cells=cells)
         label = _quality(reader.value("label"))
         return Judged(replies, [label, 1 - label])
     questions, answers = (
@@ -147,9 +142,11 @@ def _listed(reader: RowReader, replies: list[Any], winners: set[str]) -> Judged:
             return _scored(reader, replies, given, kind)
     if reader.has("winner") or _is_one(reader, "label"):
         return Judged(replies, _by_winner(reader, [""] * len(replies), winners))
-    others = [name for one in records[:1] for name, x in one.items() if isinstance(x, int | float)]
-    others += [x for x in (*reader.row.cells, *reader.row.nested) if x not in reader.used]
-    if unknown := [x for x in others if not is_id(x) and (reader.has(x) or records)]:
+    others = {name: [one.get(name) for one in records] for name in (records or [{}])[0]}
+    others |= {
+        name: reader.row.structured(name) for name in (*reader.row.cells, *reader.row.nested)
+    }
+    if unknown := [x for x, own in others.items() if _are_numbers(own) and x not in reader.used]:
         what = tr("lists taken as best first, beside a field that may say otherwise")
         reader.note("guessed", "order", what, unknown[0])
     return Judged(replies, range(0, -len(replies), -1))
@@ -229,6 +226,10 @@ def _is_conversation(replies: Sequence[Any]) -> bool:
 
 def _are_texts(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(one, str) for one in value)
+
+
+def _are_numbers(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(one, int | float) for one in value)
 
 
 def _no_preference() -> ValueError:

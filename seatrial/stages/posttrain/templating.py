@@ -198,6 +198,7 @@ class Chat:
                 what = tr("replies that lost their end to fit posttrain.seq_len")
                 self.audit.note("changed", "cut", what, example)
             self._verify(reply, tokens[start:], example)
+            self._verify_prompt(*found, where)
             texts.append((tokens[: self.seq_len], [(start, min(len(tokens), self.seq_len))]))
         return [Text(tokens=tokens, replies=replies) for tokens, replies in texts]
 
@@ -217,13 +218,22 @@ class Chat:
 
     def _verify(self, reply: Message, scored: Sequence[int], example: str) -> None:
         """The guard against all that a template or a tokenizer may do: is the target there?"""
-        text = _folded(self._tokenizer.decode(scored, clean_up_tokenization_spaces=False))
-        targets = [*reasoning_of(reply["content"])]
+        text, targets = self._folded_text(scored), [*reasoning_of(reply["content"])]
         for call in json.loads(reply.get("tool_calls", "[]")):
             targets += [call["function"]["name"], *call["function"]["arguments"]]
         if lost := [target for target in targets if _folded(target) not in text]:
             what = tr("parts of replies that the chat template or the tokenizer does not keep")
             self.audit.note("left_out", "reply_parts", what, example, len(lost))
+
+    def _verify_prompt(self, turns: Sequence[Message], tokens: Sequence[int], where: str) -> None:
+        text = self._folded_text(tokens)
+        for turn in turns:
+            if turn["role"] in ("system", "user") and _folded(turn["content"]) not in text:
+                what = tr("questions that the chat template or the tokenizer alters")
+                self.audit.note("changed", "questions", what, tr("{}: {}", where, shown(turn)))
+
+    def _folded_text(self, tokens: Sequence[int]) -> str:
+        return _folded(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def _note_form(self, conversation: Conversation, form: Form) -> None:
         for name, what in _departures(form):

@@ -182,10 +182,9 @@ class TurnReader:
         parts = self._parts(content, role)
         yield from parts["results"]
         text = _tidy("\n".join(parts["texts"]))
-        if role == "assistant":
-            text = with_reasoning(
-                "\n".join([as_typed(record.pop("reasoning", "")), *parts["thoughts"]]), text
-            )
+        if role == "assistant" and isinstance(record.get("reasoning"), str):
+            parts["thoughts"].insert(0, record.pop("reasoning"))
+        text = with_reasoning("\n".join(parts["thoughts"]), text)
         turn = {"role": role, "content": text}
         if calls := [*calls, *parts["calls"]]:
             turn["tool_calls"] = json.dumps(
