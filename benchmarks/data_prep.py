@@ -19,7 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ from seatrial.stages.data.account import Account
 from seatrial.stages.data.build import clean
 from seatrial.stages.data.cleaning import Rules
 from seatrial.stages.data.corpus import find_corpus, shards_of
+from seatrial.stages.data.lookalikes import folded
 from seatrial.stages.data.normalising import normalise
 from seatrial.stages.data.parts import Work, read_part
 from seatrial.stages.data.pool import open_pool
@@ -105,7 +106,7 @@ def speed(texts: list[str], home: Path, arguments: argparse.Namespace) -> None:
 
 
 def shingles(text: str) -> set[str]:
-    bare = "".join(normalise(text).lower().split())
+    bare = "".join(folded(normalise(text)).split())
     return {bare[at : at + 5] for at in range(max(1, len(bare) - 4))}
 
 
@@ -171,9 +172,13 @@ def measured(*command: object, addresses: int | None = None) -> tuple[float, flo
     began, peak, used = time.perf_counter(), 0, sum(os.times()[2:4])
     script = [sys.executable, "-c", *map(str, command)]
     with psutil.Popen(script, stdout=subprocess.PIPE, text=True, preexec_fn=limit) as run:
-        while run.poll() is None:
-            peak = max(peak, memory_of(run))
-            time.sleep(0.05 if addresses else 0.25)
+        for look in count():
+            if run.poll() is not None:
+                break
+            if look % 20 == 0:  # finding them costs far more than asking them
+                family = [run, *run.children(recursive=True)]
+            peak = max(peak, sum(map(memory_of, family)))
+            time.sleep(0.05)
         seconds, output = time.perf_counter() - began, run.stdout.read()
     if run.returncode:
         sys.exit("The stage failed.")
@@ -217,8 +222,8 @@ def large(texts: list[str], home: Path, arguments: argparse.Namespace) -> None:
             figures = f"{seconds:.1f} | {cpu:.1f} | {size / seconds:.1f} | {peak:.0f}"
             print(f"| {size:.0f} | {workers} | seatrial | {figures} | {int(kept):,} |", flush=True)
             if share >= 50:
-                seconds, count = datatrove(corpus, home, workers, arguments)
-                figures = f"{seconds:.1f} | | {size / seconds:.1f} | | {count:,}"
+                seconds, theirs = datatrove(corpus, home, workers, arguments)
+                figures = f"{seconds:.1f} | | {size / seconds:.1f} | | {theirs:,}"
                 print(f"| {size:.0f} | {workers} | datatrove | {figures} |", flush=True)
         if len(speeds) > 1:
             ratio = speeds[max(speeds)] / speeds[min(speeds)]
@@ -253,7 +258,7 @@ def document(texts: list[str], home: Path, arguments: argparse.Namespace) -> Non
 
 def memory_of(process: psutil.Process) -> int:
     try:
-        return sum(one.memory_info().rss for one in (process, *process.children(recursive=True)))
+        return process.memory_info().rss
     except psutil.Error:
         return 0
 
