@@ -15,7 +15,7 @@ from seatrial.compose.spec import compose, key_of_override
 from seatrial.core.errors import BadInput, NewerFormat, first_line
 from seatrial.core.installed import version_of
 from seatrial.core.messages import localized, message_of, tr
-from seatrial.core.results import RESULT_FILE, Language, Result
+from seatrial.core.results import REPORT_FILE, RESULT_FILE, Language, Result
 from seatrial.core.spec import users_path
 from seatrial.core.writing import sha256_of
 from seatrial.report.acceptance import print_acceptance
@@ -25,7 +25,6 @@ from seatrial.stages.acceptance import signing
 from seatrial.stages.acceptance.contract import read_contract, standard_workloads
 from seatrial.stages.acceptance.evidence import is_inside
 from seatrial.stages.acceptance.pack import (
-    CERTIFICATE_FILE,
     CHECKSUM_FILE,
     Contents,
     alterations,
@@ -198,7 +197,7 @@ def _without_litter(folder: Path, contents: Contents) -> Iterator[Path]:
 
 def _judge_again(folder: Path, found: _Verification) -> list[str]:
     """What shows that the verdict or the certificate does not follow from the evidence."""
-    needed = (CONTRACT_FILE, AGENDA_FILE, VERDICT_FILE, CERTIFICATE_FILE)
+    needed = (CONTRACT_FILE, AGENDA_FILE, VERDICT_FILE, REPORT_FILE)
     if lost := [name for name in needed if not (folder / name).is_file()]:
         return [tr("{} was removed.", name) for name in lost]
     try:
@@ -223,7 +222,7 @@ def _judge_again(folder: Path, found: _Verification) -> list[str]:
     # The words that go with equal figures are equal too. `messages` holds their translations.
     for place, _, _ in _differences(as_written, json.loads(fresh.model_dump_json())):
         return [tr("{} does not follow from the evidence, at {}.", VERDICT_FILE, shown(place))]
-    page, found.is_page_rendered = (folder / CERTIFICATE_FILE).read_bytes(), True
+    page, found.is_page_rendered = (folder / REPORT_FILE).read_bytes(), True
     # The stored figures may differ from the fresh ones in their last digits.
     pages = (
         certificate_html(one, found.digest or "", language).encode(errors="replace")
@@ -232,7 +231,7 @@ def _judge_again(folder: Path, found: _Verification) -> list[str]:
     )
     if page in pages:
         return []
-    return [tr("{} is not the certificate of this verdict and evidence.", CERTIFICATE_FILE)]
+    return [tr("{} is not the certificate of this verdict and evidence.", REPORT_FILE)]
 
 
 def _other_terms(folder: Path, agenda: Agenda) -> Iterator[str]:
