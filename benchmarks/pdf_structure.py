@@ -3,7 +3,8 @@
     python benchmarks/pdf_structure.py CORPUS WORK [--held-out]
 
 Chromium prints CORPUS's Markdown files that have tables, in several styles, with and without tags.
-A file's name decides whether it is held out: the reader's rules were tuned on the others alone.
+A file's name puts it in one of two halves. `--held-out` prints the second in a font and on a paper
+that the reader's rules were not tuned on.
 """
 
 import argparse
@@ -38,6 +39,7 @@ PAGE = f"""<!doctype html><meta charset=utf-8><style>@page{{size:A4;margin:22mm 
 @top-center{{content:"{HEAD}";font-size:9pt}}@bottom-center{{content:"- " counter(page) " -"}}}}
 body{{font:10pt/1.5 serif}}table{{border-collapse:collapse;margin:1em 0}}
 td,th{{overflow-wrap:anywhere}}pre{{white-space:pre-wrap}}p{{overflow-wrap:anywhere}}"""
+OTHER_LOOK = "@page{size:Letter;margin:20mm}body{font:9pt/1.4 sans-serif}p{text-align:justify}"
 PARAGRAPHS_A_TABLE, PARAGRAPH_CHARS = 4, 60
 MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table")
 
@@ -144,6 +146,7 @@ def main() -> None:
         tags = "tagged" if is_tagged else "untagged"
         name = f"{int(given.held_out)}-{style.replace(' ', '_')}-{columns}-{tags}.pdf"
         layout = f"{css}main{{columns:{columns if columns > 1 else 'auto'};column-gap:2em}}"
+        layout += OTHER_LOOK * given.held_out
         file = printed(book, layout, is_tagged, given.work.absolute() / name)
         for reader, read in {"seatrial": ours, "pypdf": plain}.items():
             if reader == "pypdf" and given.no_peer:

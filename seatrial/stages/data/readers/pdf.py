@@ -58,7 +58,7 @@ def markdown_of_pages(pages: list[Page], notes: list[Note]) -> str:
     sizes = Counter[float]()
     for run in (run for page in pages for run in page.runs):
         sizes[round(run.size, 1)] += len(run.text)
-    body_size = max(sizes, key=sizes.__getitem__, default=10)
+    body_size = max((size for size, n in sizes.items() if 2 * n >= max(sizes.values())), default=10)
     found = [_tables_and_lines(page) for page in pages]
     running = running_rows(pages, [lines for _, lines in found], body_size)
     bodies: list[list[Item]] = []
@@ -74,7 +74,7 @@ def markdown_of_pages(pages: list[Page], notes: list[Note]) -> str:
 
 
 def _tables_and_lines(page: Page) -> tuple[list[Table], list[Line]]:
-    runs, page.across = with_fractions(page.runs, page.across)
+    runs, page.across = with_fractions(page.runs, page.across, page.down)
     tagged, runs = tagged_tables(runs)
     ruled, runs = ruled_tables(runs, page.across, page.down)
     return tagged + ruled, lines_of(runs)

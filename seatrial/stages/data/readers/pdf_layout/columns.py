@@ -11,7 +11,7 @@ from seatrial.stages.data.readers.pdf_layout.tables import Table
 Item = Line | Table
 
 _MOST_TRIED, _MOST_DEPTH = 12, 6
-_NARROWEST_EMS, _FULL_LINES = 8, 3
+_NARROWEST_EMS, _FULL_LINES, _LEAD_POINTS = 8, 3, 24
 
 
 @dataclass
@@ -67,24 +67,29 @@ def _bands(items: list[Item], rules: list[Rule], x: float) -> list[tuple[bool, l
         if not bands or bands[-1][0] != is_clear:
             bands.append((is_clear, []))
         bands[-1][1].extend([item] if item else [])
-    return [band for band in bands if band[1]]
+    parted = []
+    for is_clear, band in bands:
+        first = [item for item in band if item.left < x]
+        both = _heights(first) & _heights([item for item in band if item.left >= x])
+        # Short lines and centred formulas may come before the columns begin.
+        lead = sum(item.top < 4 * min(both) - _LEAD_POINTS for item in band) if both else 0
+        lead *= bool(lead and first[0].top <= band[lead - 1].top)
+        parted += [(False, band[:lead]), (is_clear, band[lead:])]
+    return [band for band in parted if band[1]]
 
 
 def _is_split(band: list[Item], start: float, is_known: bool, rules: list[Rule]) -> bool:
     """Columns of prose have full lines. A table's have short ones, level with each other."""
     first = [item for item in band if item.left < start - 3]
     second = [item for item in band if item.left >= start - 3]
-    heights = [
-        {y for x in side for y in range(int(x.top) // 4, int(x.bottom) // 4)}
-        for side in (first, second)
-    ]
-    if not heights[0] & heights[1]:  # one is over the other, as a centred title is
+    if not _heights(first) & _heights(second):  # one is over the other, as a centred title is
         return False
     left = min(item.left for item in first)
     width, reach = start - left, max(item.right for item in second) - start
     full, beside = _full_lines(first, left, width), _full_lines(second, start, width)
-    if any(isinstance(item, Table) for item in band):
-        return True
+    for side, other in ((first, second), (second, first)):
+        if _heights([item for item in side if isinstance(item, Table)]) & _heights(other):
+            return True
     tops = {round(item.top) + near for item in second for near in (-1, 0, 1)}
     is_level = sum(round(item.top) in tops for item in first) > 0.7 * len(first)
     if is_known:
@@ -92,11 +97,17 @@ def _is_split(band: list[Item], start: float, is_known: bool, rules: list[Rule])
         heads = {side[0].text for side in (first, second) if isinstance(side[0], Line)}
         return bool(full or not is_level or len(ruled) == 2 or len(heads) == 1)
     own = [item for item in second if item.left < start + 0.9 * width]
-    if full >= _FULL_LINES and 2 * full > len(first) and 2 * beside > len(own):
+    rows = len({round(item.top) for item in first if item.bottom > second[0].top})
+    rows_beside = len({round(item.top) for item in own})
+    if full >= _FULL_LINES and 2 * full > rows and 2 * beside > rows_beside:
         return True
     is_half = 0.6 * width < reach < width
     is_prose = max(full, beside) >= _FULL_LINES and min(full, beside) > 0
     return is_half and is_prose and (not is_level or 2 * (full + beside) > len(band))
+
+
+def _heights(items: list[Item]) -> set[int]:
+    return {y for item in items for y in range(int(item.top) // 4, int(item.bottom) // 4)}
 
 
 def _full_lines(items: list[Item], left: float, width: float) -> int:

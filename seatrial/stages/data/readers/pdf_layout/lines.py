@@ -16,6 +16,7 @@ _VARIANTS = re.compile(
 )
 _UNSPACED = re.compile("[\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]")
 _BIG_OPERATORS = ("∑", "∏", "∫", "⋃", "⋂", "lim", "max", "min")
+_BRACKETS = frozenset("()[]{}|√")
 _WIDEST_SPACE = 0.8
 _BUCKET_POINTS = 8
 
@@ -99,11 +100,16 @@ def lines_of(runs: Iterable[Run]) -> list[Line]:
             near[bucket].append(line)
         else:
             line = min(fitting, key=lambda line: abs(line.baseline - run.baseline))
-        if run.size > 1.1 * line.size and run.text.strip() not in _BIG_OPERATORS:
+        is_sign = run.text.strip() in _BRACKETS or run.text.strip() in _BIG_OPERATORS
+        if not is_sign and (run.size > 1.1 * line.size or _is_bracket(line)):
             line.baseline, line.size = run.baseline, run.size
         line.runs.append(run)
         line.right = max(line.right, run.right)
     return _with_limits(lines)
+
+
+def _is_bracket(line: Line) -> bool:
+    return len(line.runs) == 1 and line.runs[0].text in _BRACKETS
 
 
 def _carries_on(line: Line, run: Run) -> bool:
@@ -111,6 +117,11 @@ def _carries_on(line: Line, run: Run) -> bool:
     gap, step = (run.left - line.right) / large, abs(line.baseline - run.baseline) / large
     if step < 0.3:
         return gap < _WIDEST_SPACE
+    # A tall bracket stands off the baseline, and lifts its power.
+    if run.text in _BRACKETS or _is_bracket(line):
+        return step < 0.75 and -0.3 < gap < _WIDEST_SPACE
+    if line.runs[-1].text in _BRACKETS and run.size < 0.9 * line.size and -0.3 < gap < 0.2:
+        return abs(line.runs[-1].baseline - run.baseline) < large
     is_short = run.size == small or line.right - line.left < 4 * small
     return small < 0.9 * large and step < 0.68 and gap < 0.45 and is_short
 
@@ -159,7 +170,9 @@ def text_of(runs: Iterable[Run]) -> str:
     return text
 
 
-def with_fractions(runs: list[Run], rules: list[Rule]) -> tuple[list[Run], list[Rule]]:
+def with_fractions(
+    runs: list[Run], rules: list[Rule], upright: list[Rule]
+) -> tuple[list[Run], list[Rule]]:
     """A rule is a fraction's if it is as wide as the text that is centred over and under it."""
     runs, others = sorted(runs, key=lambda run: run.middle), []
     middles = [run.middle for run in runs]
@@ -173,7 +186,7 @@ def with_fractions(runs: list[Run], rules: list[Rule]) -> tuple[list[Run], list[
         size = max((run.size for run in near), default=0)
         over = [run for run in near if 0 < rule.at - run.middle < 1.25 * size]
         under = [run for run in near if 0 <= run.middle - rule.at < 1.25 * size]
-        if not (over and under and _fills(over, under, rule, size)):
+        if not (over and under and _fills(over, under, rule, size)) or _is_border(rule, upright):
             others.append(rule)
             continue
         text = rf"$\frac{{{_as_tex(over)}}}{{{_as_tex(under)}}}$"
@@ -183,6 +196,13 @@ def with_fractions(runs: list[Run], rules: list[Rule]) -> tuple[list[Run], list[
         runs[start:stop] = left = sorted(left, key=lambda run: run.middle)
         middles[start:stop] = [run.middle for run in left]
     return runs, sorted(others)
+
+
+def _is_border(rule: Rule, upright: list[Rule]) -> bool:
+    return any(
+        post.start - 2 < rule.at < post.stop + 2 and abs(post.at - rule.start) < 2.5
+        for post in upright
+    )
 
 
 def _fills(over: list[Run], under: list[Run], rule: Rule, size: float) -> bool:
@@ -196,7 +216,10 @@ def _fills(over: list[Run], under: list[Run], rule: Rule, size: float) -> bool:
         and over[0].cell == under[0].cell
         and len(lines_of(over)) == len(lines_of(under)) == 1
         # An underlined word sits on its rule.
-        and rule.at - max(over, key=lambda run: run.size).baseline > 0.16 * size
+        and (
+            rule.at - max(over, key=lambda run: run.size).baseline > 0.16 * size
+            or not re.search(r"[^\W\d]{3}", text_of(over))
+        )
     )
 
 

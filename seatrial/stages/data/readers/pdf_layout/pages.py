@@ -17,6 +17,7 @@ import pypdfium2.raw as pdfium
 _MONOSPACED = re.compile(rb"mono|courier|consol|menlo|cmtt|sftt|typewriter", re.IGNORECASE)
 # PDFium gives these for a hyphen at a line's end.
 _HYPHENS = (0x02, 0xFFFE, 0xAD)
+_STRETCHING = frozenset("()[]{}|∑∏∫√⟨⟩\ufffd")
 _THICKEST_RULE, _SAME_RULE = 3.0, 1.5
 _MOST_SHAPES, _MOST_SEGMENTS = 20_000, 2_000
 _MOST_DEPTH, _MOST_SPAN, _FEW_CHILDREN = 48, 64, 256
@@ -27,6 +28,7 @@ class Cell(NamedTuple):
     """Its place in the tree of tags, which is the same on every page."""
     row: tuple[int, ...]
     column: int
+    is_wide: bool
 
 
 @dataclass(slots=True)
@@ -123,10 +125,11 @@ def _runs(text: Any, cells: dict[int, Cell]) -> Iterator[Run]:
             cell = cells.get(pdfium.FPDFPageObj_GetMarkedContentID(owner)) if cells else None
         pdfium.FPDFText_GetLooseCharBox(text, index, box)
         left, _, right, _ = _turned(turn, box.left, box.bottom, box.right, box.top)
+        level = _axis(text, index, size, baseline) if char in _STRETCHING and not turn else baseline
         if (
             run
             and (run.turn, run.cell) == (turn, cell)
-            and abs(run.baseline - baseline) + abs(run.size - size) < 0.08 * size
+            and abs(run.baseline - level) + abs(run.size - size) < 0.08 * size
             and run.left - 0.1 <= left < run.right + (1.2 if is_spaced else 0.15) * size
         ):
             run.text += " " * is_spaced + char
@@ -136,10 +139,18 @@ def _runs(text: Any, cells: dict[int, Cell]) -> Iterator[Run]:
                 yield run
             pdfium.FPDFText_GetFontInfo(text, index, name, len(name), None)
             is_code = char.isascii() and bool(_MONOSPACED.search(name.value))
-            run = Run(" " * is_spaced + char, left, right, baseline, size, is_code, cell, turn)
+            run = Run(" " * is_spaced + char, left, right, level, size, is_code, cell, turn)
         is_spaced = False
     if run:
         yield run
+
+
+def _axis(text: Any, index: int, size: float, baseline: float) -> float:
+    """The baseline of a bracket's or a sum's formula. A tall one is hung from somewhere else."""
+    left, right, low, high = (ctypes.c_double() for _ in range(4))
+    pdfium.FPDFText_GetCharBox(text, index, left, right, low, high)
+    centred = 0.27 * size - (low.value + high.value) / 2
+    return centred if abs(centred - baseline) > 0.2 * size else baseline
 
 
 def _add_shapes(found: Page, page: Any, turn: int) -> None:
@@ -270,7 +281,7 @@ class Tags:
                 high, wide = (_span(cell, name) if cell else 1 for name in (b"RowSpan", b"ColSpan"))
                 taken |= {(row + i, column + j) for i in range(high) for j in range(wide)}
                 if cell:
-                    found |= dict.fromkeys(_contents(cell, 0), Cell(path, place, column))
+                    found |= dict.fromkeys(_contents(cell, 0), Cell(path, place, column, wide > 1))
 
 
 def _span(cell: Any, name: bytes) -> int:

@@ -17,7 +17,7 @@ _WORD = re.compile(r"[^\W\d_]{1,40}(?:-[^\W\d_]{1,40})?")
 # Not within a link or a compound, whose hyphens are their own.
 _BROKEN = re.compile(r"(?<![\w/.-])([^\W\d_]{1,40})-$")
 _HEADINGS = ((1.7, "# "), (1.35, "## "), (1.15, "### "))
-_NARROWEST_EMS = 8
+_NARROWEST_EMS, _HEADING_CHARS = 8, 120
 
 
 @dataclass
@@ -115,9 +115,13 @@ def _written(block: Block, body_size: float, words: set[str], notes: list[Note])
         return markdown_table(block.rows)
     if all(line.is_code for line, _ in block):
         left = min(line.left - flow.left for line, flow in block)
+        steps = [0, *(b.baseline - a.baseline for (a, _), (b, _) in pairwise(block))]
+        least = min((step for step in steps if step > 0), default=1)
         code = (
-            " " * round((line.left - flow.left - left) / (0.6 * line.size)) + line.text
-            for line, flow in block
+            "\n" * (step > 1.6 * least)
+            + " " * round((line.left - flow.left - left) / (0.6 * line.size))
+            + line.text
+            for (line, flow), step in zip(block, steps, strict=True)
         )
         return "\n".join(["```", *code, "```"])
     parts = [block[0][0].text]
@@ -131,8 +135,9 @@ def _written(block: Block, body_size: float, words: set[str], notes: list[Note])
             text = joined(end := parts[-1][-2:], text)[len(end) :]
         parts.append(text)
     size = min(line.size for line, _ in block) / body_size
-    mark = next((mark for least, mark in _HEADINGS if size > least and len(block) < 4), "")
-    return mark + "".join(parts)
+    mark = next((mark for least, mark in _HEADINGS if size > least), "")
+    text = "".join(parts)
+    return mark * (len(text) < _HEADING_CHARS and not text.endswith((".", "。"))) + text
 
 
 def _is_one_word(head: str, tail: str, words: set[str]) -> bool:

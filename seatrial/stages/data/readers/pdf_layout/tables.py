@@ -38,7 +38,8 @@ class Table:
         """By its part on the next page, which may repeat the header, and finish a row."""
         skipped = int(more.rows[0] == self.rows[0])
         rows, tags = more.rows[skipped:], more.row_tags[skipped:]
-        is_cut = tags[:1] == self.row_tags[-1:] if self.tag else rows and not rows[0][0]
+        is_rest = rows and sum(map(bool, rows[0])) <= (1 if rows[0][0] else len(rows[0]) / 2)
+        is_cut = tags[:1] == self.row_tags[-1:] if self.tag else is_rest
         if rows and is_cut:
             pairs = zip_longest(self.rows[-1], rows.pop(0), fillvalue="")
             self.rows[-1] = [joined(first, second).strip() for first, second in pairs]
@@ -81,9 +82,36 @@ def tagged_tables(runs: list[Run]) -> tuple[list[Table], list[Run]]:
             parts[-1][cell.row, cell.column].append(run)
             edge, reached = max(edge, run.right), max(reached, cell.column)
         for part in parts:
-            tables.append(table := _table(part, width))
+            moved = _by_position(part, width)
+            tables.append(table := _table(moved) if moved else _table(part, width))
             table.tag, table.row_tags = tag, sorted({row for row, _ in part})
     return tables, rest
+
+
+def _by_position(cells: Cells, width: int) -> Cells | None:
+    """Browsers give an empty cell no tag, so in a short row a cell's place gives its column."""
+    if all((row, width - 1) in cells for row, _ in cells):
+        return None
+    spans = {
+        place: (min(run.left for run in runs), max(run.right for run in runs))
+        for place, runs in cells.items()
+    }
+    ends: list[float] = []
+    for left, right in sorted(spans[place] for place in cells if not _is_wide(cells[place])):
+        if not ends or left > ends[-1]:
+            ends.append(right)
+        ends[-1] = max(ends[-1], right)
+    if len(ends) < width:
+        return None
+    moved: Cells = {}
+    for place, runs in sorted(cells.items(), key=lambda pair: pair[0]):
+        column = place[1] if _is_wide(runs) else bisect_left(ends, spans[place][0])
+        moved.setdefault((place[0], column), []).extend(runs)
+    return _under_their_heads(moved)
+
+
+def _is_wide(runs: list[Run]) -> bool:
+    return bool(runs[0].cell and runs[0].cell.is_wide)
 
 
 def ruled_tables(
@@ -208,7 +236,8 @@ def _extent(rows: list[Row], seed: int, earliest: int, rules: list[Rule]) -> tup
             y = row[0].middle + 1.6 * step * row[0].size
             is_ruled = _levels(rules, left, right, *sorted((row[0].middle, y)))
             is_ruled = is_ruled if step > 0 or not is_first_cell else []
-            if _is_split(row) or is_ruled or (is_wrapped and end == at - step):
+            has_cells = _is_split(row) and any(row[0].left < b <= row[-1].right for _, b in tried)
+            if has_cells or is_ruled or (is_wrapped and end == at - step):
                 end, channels = at, tried
                 pitch = max(pitch, min(apart, 2.0))
         ends.append(end)
@@ -246,13 +275,21 @@ def _unruled(rows: list[Row], rules: list[Rule]) -> Table | None:
     is_formula = sum(any(_FORMULA.search(one.text) for one in row) for row in rows) > 0.8 * split
     if not walls or split < (2 if levels or len(walls) > 1 else 3) - bool(len(levels) > 2):
         return None
-    if is_formula and not levels and split < 4:
+    if is_formula and len(levels) < 2:
         return None
     cells: defaultdict[tuple[int, int], list[Run]] = defaultdict(list)
     for number, row in zip(_row_numbers(rows, filled, levels), rows, strict=True):
         for run in (run for line in row for run in line.runs):
             cells[number, bisect_right(walls, run.left)].append(run)
-    return _table(_under_their_heads(cells))
+    return _table(cells) if _is_dense(_under_their_heads(cells)) else None
+
+
+def _is_dense(cells: Cells) -> bool:
+    """The labels of a drawing leave most cells empty."""
+    rows, columns = (len(set(places)) for places in zip(*cells, strict=True))
+    top, first = map(min, zip(*cells, strict=True))
+    edges = sum(row == top or column == first for row, column in cells)
+    return columns > 1 and (len(cells) > 0.5 * rows * columns or edges >= rows + columns - 2)
 
 
 def _under_their_heads(cells: Cells) -> Cells:
@@ -281,7 +318,8 @@ def _row_numbers(rows: list[Row], filled: list[set[int]], levels: list[float]) -
     has_gaps = any(
         b - a >= least + 1 and (is_banded or band == later) for (a, b), (band, later) in steps
     )
-    full = sum(0 in columns and len(columns) > 1 for columns in close)
+    fewest = max(2, 0.6 * max(map(len, filled))) if has_gaps else 2
+    full = sum(0 in columns and len(columns) >= fewest for columns in close)
     is_even = full >= (0.8 if has_gaps else 0.4) * len(close)
     numbers = [0]
     for at in range(1, len(rows)):
