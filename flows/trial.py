@@ -30,6 +30,7 @@ from seatrial.trial.steps import (
     pass_screen,
     pilot_trial,
     posttrain_trial,
+    training_exam_audit,
     trial_data,
     trial_doctor,
     trial_job,
@@ -128,6 +129,7 @@ def plan_task(log: Logbook, setup: Setup, recipe: Recipe) -> Planned | None:
 def train_task(log: Logbook, setup: Setup, recipe: Recipe, planned: Planned | None) -> Path | None:
     with log.stage("train") as out:
         log.record(model_audit("train.init", log.spec.train.init, out, log.sink))
+        log.record(training_exam_audit(log.request, out, log.sink))
         log.record_settings({"train.micro_batch": setup.train.micro_batch})
         job = trial_job(log.request, setup, recipe, planned, out)
         spec, ready = log.spec, partial(check_initial_weights, log.request, job.fingerprint)

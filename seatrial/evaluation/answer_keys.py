@@ -16,7 +16,7 @@ _AROUND = re.compile(
 _NUMBERS = re.compile(r"[\[(]?\d{1,2}(?:\.0)?(?:[,;、| ] ?\d{1,2})*[\])]?")
 _LETTER_AND_TEXT = re.compile(r"\(?([a-z])[.、:) ]\s*(.+)", re.DOTALL)
 # The hub's test splits hide their answers so.
-_HIDDEN = (["-1"], [])
+_HIDDEN: tuple[list[str], ...] = (["-1"], [])
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -210,12 +211,12 @@ def _subject_names(path: Path, exam: str, audit: Audit) -> dict[str, tuple[str, 
     return names
 
 
-def _name_and_category(given: object) -> tuple[str, str | None]:
+def _name_and_category(given: Any) -> tuple[str, str | None]:
     if isinstance(given, str):
         return given, None
     if isinstance(given, dict):
         return str(given["name"]), str(given.get("category") or "") or None
-    _, name, category = given if isinstance(given, list) else ()
+    _, name, category = given
     return str(name), str(category)
 
 

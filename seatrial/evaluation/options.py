@@ -4,6 +4,7 @@ import random
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -12,7 +13,7 @@ from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
 from seatrial.evaluation.job import ALL_LETTERS, LETTERS
 from seatrial.files.audit import Audit
-from seatrial.files.names import Columns, columns_of
+from seatrial.files.names import Columns, column_name, columns_of
 from seatrial.files.tables import Row, as_typed
 
 _LOWER = [letter.lower() for letter in ALL_LETTERS]
@@ -64,10 +65,17 @@ class Draft:
     """The number of the first option's column, or 0 for a list."""
 
 
+class _ManyColumns(Columns):
+    def renamed(self, header: Iterable[str]) -> list[str]:
+        """Ranking a thousand spellings is slow, and most of what is tried is no header."""
+        typed = [*header]
+        return super().renamed(typed) if any(map(self.ours, typed)) else [*map(column_name, typed)]
+
+
 @cache
 def exam_columns() -> Columns:
     """With each `#` spelt out, as a letter and as a number."""
-    columns = Columns()
+    columns = _ManyColumns()
     marks = {**{x: x for x in (*_LOWER, *_NUMBERS)}, **_CHINESE_NUMBERS}
     for name, ours in columns_of("exam").items():
         for typed, mark in marks.items() if "#" in name else [("", "")]:
@@ -277,7 +285,7 @@ def _split_at_labels(text: str) -> tuple[str, list[str]]:
         styles[style].append((letter, label))
         if not text[max(0, label.start() - 8) : label.start()].rpartition("\n")[2].strip():
             styles["\n"].append((letter, label))
-    runs = []
+    runs: list[tuple[int, bool, int, int, list[re.Match[str]]]] = []
     for style, labels in styles.items():
         for start in [n for n, (letter, _) in enumerate(labels) if letter == "a"][-_MOST_STARTS:]:
             run: list[re.Match[str]] = []

@@ -236,7 +236,8 @@ def _warn(
                 )
             )
         )
-    if (mass := metrics.get("eval/letter_mass", 1)) < _LITTLE_LETTER_MASS:
+    is_by_letter = not spec.cot or spec.guess_unstated
+    if is_by_letter and (mass := metrics.get("eval/letter_mass", 1)) < _LITTLE_LETTER_MASS:
         sink(
             Notice(
                 tr(

@@ -191,6 +191,14 @@ def model_audit(key: str, given: object, out: Path, sink: Sink) -> Findings:
     return audit.report(key.replace(".", "/"), out, sink)
 
 
+def training_exam_audit(request: Request, out: Path, sink: Sink) -> Findings:
+    """Of an exam that is sat during training, unless a final one will report the same."""
+    spec, audit = request.spec, Audit(request.spec.eval.strict)
+    if spec.eval.every and spec.has_exam and "eval" not in request.stages:
+        load_exam(spec.eval, spec.store, spec.data.seed, audit)
+    return audit.report("train/exam", out, sink)
+
+
 def final_exam(request: Request, trained: Path | None, out: Path, sink: Sink) -> Findings:
     spec = request.spec
     exam = load_exam(spec.eval, spec.store, spec.data.seed, audit := Audit(spec.eval.strict))

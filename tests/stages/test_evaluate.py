@@ -8,6 +8,7 @@ from rig.oracle import write_untrained
 from seatrial.core.errors import BadInput
 from seatrial.core.updates import Notice
 from seatrial.evaluation.spec import EvalSpec
+from seatrial.files.audit import Audit
 from seatrial.launch.spec import Cluster
 from seatrial.stages.data.tokenizer import train_tokenizer
 from seatrial.stages.evaluate import evaluate, find_model, load_exam
@@ -20,9 +21,8 @@ def sit(store, tmp_path):
 
     def run(spec):
         updates = []
-        findings = evaluate(
-            spec, load_exam(spec, store), model, Cluster(), tmp_path, updates.append
-        )
+        exam = load_exam(spec, store, audit=(audit := Audit()))
+        findings = evaluate(spec, exam, model, Cluster(), tmp_path, updates.append, audit=audit)
         return findings, " ".join(u.text for u in updates if isinstance(u, Notice))
 
     return run
@@ -40,12 +40,15 @@ def test_an_untrained_model_is_at_chance_on_the_demo_exam(sit):
 @pytest.mark.slow
 def test_a_split_without_answers_has_predictions_and_no_accuracy(sit, tmp_path):
     header = ("id", "question", *"ABCD")
-    write_exam(tmp_path / "exam", {"law": [[7, "问", *"甲乙丙丁"]]}, "test", header)
+    rows = [[7, "问", *"甲乙丙丁"], [8, "", *"甲乙丙丁"]]
+    write_exam(tmp_path / "exam", {"law": rows}, "test", header)
     findings, notices = sit(EvalSpec(path=tmp_path / "exam", split="test", shots=0))
     prediction = json.loads(findings.files["eval/predictions"].read_bytes())
     assert (prediction["subject"], prediction["id"], prediction["answer"]) == ("law", "7", None)
     assert not [name for name in findings.metrics if "accuracy" in name]
     assert "no answers" in notices
+    assert findings.metrics["eval/left_out/bad_rows"] == 1
+    assert "line 3 has no question" in notices
     submission = json.loads(findings.files["eval/submission"].read_bytes())
     assert submission == {"law": {"7": prediction["prediction"]}}
 

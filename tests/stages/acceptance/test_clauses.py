@@ -1,6 +1,7 @@
 """Judging clauses by earlier runs and logs, whose figures a test knows."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -272,6 +273,16 @@ def test_an_exam_is_scored_again_from_its_answers(judge):
     found = judge(*(f"{one}, from: {REFERENCE / 'demo'}" for one in clauses))
     assert [one.outcome for one in found] == ["pass", "inconclusive", "fail"]
     assert found[0].value == pytest.approx(right)
+
+
+def test_an_exam_that_lost_questions_settles_no_clause(judge, tmp_path):
+    run = shutil.copytree(REFERENCE / "demo", tmp_path / "shrunk")
+    result = json.loads((run / "result.json").read_bytes())
+    result["metrics"]["eval/left_out/unread_files"] = 1
+    (run / "result.json").write_text(json.dumps(result))
+    (found,) = judge(f"metric: eval/accuracy_micro, at_least: 0.01, from: {run}")
+    assert found.outcome == "inconclusive"
+    assert "exam was not read whole" in found.model_dump_json()
 
 
 def test_two_runs_errors_add_as_squares():

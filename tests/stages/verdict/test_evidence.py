@@ -76,6 +76,7 @@ def test_a_missing_or_truncated_file_is_inconclusive(demo, file, edit, doubted):
         ({"train/val_loss": None}, "validation loss"),
         ({"stability/loss_spikes": None}, "loss spikes"),
         ({"eval/cloze_accuracy_micro": 0.5}, "by cloze"),
+        ({"eval/left_out/bad_rows": 3}, "by cloze"),
     ],
 )
 def test_a_result_that_lacks_a_figure_or_contradicts_its_files_is_inconclusive(
