@@ -76,6 +76,7 @@ def test_a_site_may_add_options_to_a_group(tmp_path):
             r"hall.yaml .*line 2: launcher.node is not a config key. Did you",
         ),
         ("seed: 1\nseed: 2\n", "line 2: give each key once"),
+        ("train.steps: 1\ntrain: {steps: 2}\n", "line 2: give each key once"),
         ("seed:1", "line 1: write KEY: VALUE"),
         ("a: [", "cannot be read"),
         ("", "hall.yaml sets nothing"),

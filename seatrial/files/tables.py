@@ -218,7 +218,7 @@ class _Table:
                 self.audit.note("left_out", "sheets", what, place)
                 continue
             header, body = self._headed(place, iter(lines), heads[sheet.name])
-            below = self._with_losses(header, [*body])
+            below = self._with_losses(header, [*body], keep_dates)
             for name, what, numbers in (
                 ("hidden_rows", tr("hidden rows, read like the others"), sheet.hidden_rows),
                 ("merged_cells", tr("rows that share a merged cell with the row above"), merged),
@@ -227,13 +227,20 @@ class _Table:
                     self.audit.note("guessed", name, what, tr("{}, line {}", place, line.number))
             yield from self._rows(place, header, below, sheet.name)
 
-    def _with_losses(self, header: list[str], lines: list[Line]) -> list[Line]:
-        """A lost cell costs its row, unless it is in an unknown column of such, such as dates."""
+    def _with_losses(self, header: list[str], lines: list[Line], of_numbers: bool) -> list[Line]:
+        """A lost cell costs its row, unless its column is unknown and holds nothing else.
+
+        A reader of numbers refuses such a cell itself, if it uses the column.
+        """
         lost = Counter(column for line in lines for column in line.lost)
         for column, times in [*lost.items()]:
-            filled = [one.cells[column] for one in lines if one.cells[column].strip()]
-            is_known = column < len(header) and header[column] in self.known
-            if not is_known and times == len(filled) and all(x[0].isdigit() for x in filled):
+            if column < len(header) and header[column] in self.known:
+                continue
+            filled = [one for one in lines if one.cells[column].strip()]
+            if times == len(filled) and not of_numbers:
+                what = tr("columns of dates, or of formulas with no value, taken as they stand")
+                self.audit.note("guessed", "lost_columns", what, filled[0].lost[column])
+            if times == len(filled) or of_numbers:
                 del lost[column]
         faults = (next((x for at, x in one.lost.items() if at in lost), None) for one in lines)
         return [Line(x.number, x.cells, fault) for x, fault in zip(lines, faults, strict=True)]

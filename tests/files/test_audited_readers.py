@@ -152,6 +152,13 @@ def test_two_sheets_are_one_record_of_faults_but_no_one_log(workbook):
         read_log(workbook(a=steps, b=steps))
 
 
+def test_a_formula_with_no_value_matters_only_in_a_column_that_is_used(workbook):
+    steps = [["step", "loss", "change"], [1, 9.5, "#DIV/0!"], [2, 8.5, "=B3-B2"], [3, 8, 0.5]]
+    assert len(read_log(workbook(a=steps)).steps) == 3
+    with pytest.raises(BadInput, match="line 5"):
+        read_log(workbook(a=[*steps, [4, "=B4", 0]]))
+
+
 PROFILE = """name: X
 peak_tflops: {bf16: 350}
 memory_gib: 48

@@ -177,7 +177,7 @@ def test_every_sheet_with_the_header_is_read_and_the_rest_is_counted(tmp_path):
     assert audited(file) == (
         [["1", "x"], ["4", "y"], ["5", "y"], ["6", "z"]],
         {"left_out/sheets": 2, "left_out/bad_rows": 2, "left_out/title_rows": 1}
-        | {"guessed/hidden_rows": 1, "guessed/merged_cells": 1},
+        | {"guessed/lost_columns": 1, "guessed/hidden_rows": 1, "guessed/merged_cells": 1},
     )
     assert [row.sheet for row in read_table(file, ["q"], audit=Audit())][-4:] == [*"一二二二"]
 
