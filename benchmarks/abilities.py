@@ -39,7 +39,7 @@ INITIALS = (
 SETTINGS = (
     *("posttrain.model=HuggingFaceTB/SmolLM2-135M", "train.precision=bf16", "parallel.dp=1"),
     "posttrain.labeller.model=HuggingFaceTB/SmolLM2-135M-Instruct",
-    *("posttrain.seq_len=96", "posttrain.global_batch=4", "posttrain.tune.lr=3e-4"),
+    *("posttrain.seq_len=96", "posttrain.global_batch=4"),
     *("posttrain.val_share=0.4", "posttrain.abilities.share=0.33", "posttrain.validations=1"),
     *("checkpoint.final=false", "train.optimizer.decay=0"),  # else one step of three is idle
 )
