@@ -280,9 +280,9 @@ def test_an_exam_that_lost_questions_settles_no_clause(judge, tmp_path):
     result = json.loads((run / "result.json").read_bytes())
     result["metrics"]["eval/left_out/unread_files"] = 1
     (run / "result.json").write_text(json.dumps(result))
-    (found,) = judge(f"metric: eval/accuracy_micro, at_least: 0.01, from: {run}")
+    found = judge(f"metric: eval/accuracy_micro, at_least: 0.01, from: {run}")
     assert found.outcome == "inconclusive"
-    assert "exam was not read whole" in found.model_dump_json()
+    assert "exam was not read whole" in found.detail
 
 
 def test_two_runs_errors_add_as_squares():
