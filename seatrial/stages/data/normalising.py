@@ -16,7 +16,7 @@ from seatrial.stages.data.protected import CODE, blocks_of, rewritten
 
 
 def _compatible(*ranges: str) -> dict[str, str]:
-    chars = (chr(code) for first, last in ranges for code in range(ord(first), ord(last) + 1))
+    chars = (chr(code) for ends in ranges for code in range(ord(ends[0]), ord(ends[1]) + 1))
     return {char: unicodedata.normalize("NFKC", char) for char in chars}
 
 

@@ -120,7 +120,7 @@ def rewritten(
     text: str, blocks: list[Block], outside: Callable[[str], str], inside: Callable[[str], str]
 ) -> str:
     """Each block goes through `inside`, and the text between them through `outside`."""
-    parts, place = [], 0
+    parts, place = list[str](), 0
     for start, stop, _ in blocks:
         parts += outside(text[place:start]), inside(text[start:stop])
         place = stop

@@ -155,12 +155,16 @@ def test_one_command_trains_a_classifier_that_drops_what_it_was_shown(tmp_path, 
         return "".join(f"{prose(seed + n, 12)}速来发财" for n in range(3))
 
     rows = "".join(f"{prose(n, 50)};1\n{spam(n)};0{'.' * (n % 2)}\n" for n in range(30))
+    rows += f"{prose(0, 50)};1\n{prose(77)};\n{prose(88)};0\n{prose(88)};1\n"
     write_files(tmp_path, {"x.csv": f"内容;Label\n{rows}".encode("gbk")})
     command = ["classifier", str(tmp_path / "x.csv"), str(file := tmp_path / "spam.safetensors")]
     assert main(command) == 2
     assert "has the labels 1, 0. Say" in capsys.readouterr().err
     assert main([*command, "--drop", "0"]) == 0
-    assert "100.0% of the bad and 0.0% of the good" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert all(x in said for x in ("earlier text: 1.", "be read: 1.", "different labels: 2."))
+    assert "100.0% of the bad and 0.0% of the good" in said
+    assert main([*command, "--drop", "0", "--strict"]) == 2
     assert cleaned(spam(99), classifier=file).startswith("classifier")
     assert cleaned(prose(99), classifier=file) == prose(99)
     with pytest.raises(BadInput, match="seatrial classifier"):

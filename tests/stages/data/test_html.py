@@ -4,6 +4,8 @@ import re
 import pytest
 
 from rig.data import prose
+from seatrial.stages.data.corpus import find_corpus
+from seatrial.stages.data.readers import read_documents
 from seatrial.stages.data.readers.html import page_document
 
 
@@ -111,7 +113,9 @@ def test_a_page_keeps_its_structure(html, markdown):
     assert between(html) == markdown
 
 
-@pytest.mark.parametrize("opener", ["<font size=2><p>", "<div>", "<span><b><p>", "<table><tr><td>"])
+@pytest.mark.parametrize(
+    "opener", ["<font size=2><p>", "<p><!--", "<div>", "<span><b><p>", "<table><tr><td>"]
+)
 def test_tags_that_are_never_closed_lose_no_paragraph(opener):
     paragraphs = [f"{n}、{prose(n, 30)}" for n in range(300)]
     doc = page_document("p", "d", "".join(opener + text for text in paragraphs))
@@ -137,3 +141,16 @@ def test_no_text_of_a_broken_page_vanishes_uncounted():
         doc = page_document("p", "d", html)
         kept = len(re.findall("[天地玄黄]", doc.text))
         assert kept + sum(note.count for note in doc.notes) == sum(map(len, runs)), html
+
+
+def test_an_archives_replies_that_are_no_page_are_counted(tmp_path):
+    def record(status, more=""):
+        reply = f"HTTP/1.1 {status}\r\nContent-Type: text/html\r\n\r\n<p>{prose(0)}".encode()
+        head = f"WARC/1.0\r\nWARC-Type: response\r\nWARC-Target-URI: http://a.example/\r\n{more}"
+        return f"{head}Content-Length: {len(reply)}\r\n\r\n".encode() + reply + b"\r\n\r\n"
+
+    records = record("404 No"), record("200 OK", "WARC-Truncated: length\r\n"), record("301 Moved")
+    (tmp_path / "x.warc").write_bytes(b"".join(records))
+    (doc,) = read_documents(find_corpus(tmp_path).files, {})
+    assert doc.text == prose(0)
+    assert [(x.kind, x.count) for x in doc.notes] == [("warc_truncated", 1), ("warc_replies", 2)]

@@ -8,14 +8,18 @@ import unicodedata
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pyarrow.parquet as pq
 import pytest
 
 from rig.data import prose
+from seatrial.core.store import Store
+from seatrial.stages.data.account import Account
 from seatrial.stages.data.cleaning import Cleaner, Rules
 from seatrial.stages.data.documents import Document, Note
 from seatrial.stages.data.lookalikes import RADICALS, folded
 from seatrial.stages.data.protected import protected_spans
 from seatrial.stages.data.spec import DataSpec
+from seatrial.stages.data.stage import prepare_data
 
 NOTICE = "Copyright 2020 Somebody. All rights reserved."
 SOURCES = {
@@ -214,3 +218,16 @@ def test_every_change_is_counted_and_shown_without_a_personal_detail():
         assert {kind for kind, _ in own.examples} == own.edits.keys()
         shown = "".join(x.text for _, x in own.examples) + doc.notes[0].example
         assert "13812345678" not in unicodedata.normalize("NFKC", shown), text
+
+
+def test_files_that_share_their_imports_keep_them_and_the_account_shows_each_edit(tmp_path):
+    head = "from collections import Counter, OrderedDict\n\n\n"
+    files = [f"{head}def f{n}():\n    return Counter('{prose(n, 40)}')" for n in range(4)]
+    lines = (json.dumps({"content": text}) + "\n" for text in [*files, prose(9) + "⼤⼩"])
+    (corpus := tmp_path / "code.jsonl").write_text("".join(lines))
+    spec = DataSpec(path=corpus, vocab=300, workers=1)
+    findings = prepare_data(spec, Store(tmp_path / "store"), tmp_path / "out").findings
+    clean = Path(findings.files["data/clean"])
+    assert pq.read_table(clean)["text"].to_pylist() == [*files, prose(9) + "大小"]
+    assert findings.metrics["data/edits/radicals"] == 2
+    assert Account.read(clean.parent).samples["edits/radicals"][0].text.endswith("⼤⼩")

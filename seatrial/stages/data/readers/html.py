@@ -109,8 +109,8 @@ def _with_neighbours(blocks: list[PageBlock], chosen: set[int]) -> set[int]:
             return False
         names = " ".join(element.get(name, "") for name in ("class", "id", "role", "style"))
         is_own = element.tag in _FURNITURE_TAGS or element.get("hidden") is not None
-        is_own = is_own or element.tag in _NEVER_TEXT or _FURNITURE.search(names)
-        return bool(is_own) or is_furniture(element.getparent())
+        is_own = is_own or element.tag in _NEVER_TEXT or bool(_FURNITURE.search(names))
+        return is_own or is_furniture(element.getparent())
 
     first, last = min(chosen, default=0), max(chosen, default=len(blocks))
     return chosen | {

@@ -27,6 +27,9 @@ _LESS_THAN = re.compile(r"<(?=[A-Za-z][A-Za-z0-9_^{}+<-]{0,20}[$\\])")
 
 def tree_of(html: str) -> HtmlElement:
     """The page's `body`, which has the elements of its head too."""
+    # A comment that is never closed would hide the rest of the page.
+    closed, end, rest = html.rpartition("-->")
+    html = closed + end + rest.replace("<!--", "") if "<!--" in rest else html
     parser = etree.HTMLParser(target=_Builder(), huge_tree=True)
     parser.feed(_LESS_THAN.sub("&lt;", _NOT_XML.sub("", html)) or " ")
     return parser.close()

@@ -29,7 +29,7 @@ _ELEMENTS = {
     *("mfenced", "mmultiscripts", "mtable", "mtr", "mlabeledtr", "mtd"),
 }
 # MathJax draws the parts in another order: here is where it has each of MathML's.
-_DRAWN_ORDER = {
+_DRAWN_ORDER: dict[str, dict[str, tuple[int, ...]]] = {
     "html": {"msubsup": (0, 2, 1), "munderover": (1, 2, 0), "mover": (1, 0), "mroot": (2, 0)},
     "svg": {"msubsup": (0, 2, 1)},
 }
