@@ -202,7 +202,7 @@ def report_abilities(
     for one in candidates:
         for name in ("", one.label.category.name) if one.label else ():
             groups[str(one.ability), name].append(one)
-    rows, metrics = [], {}
+    rows, metrics = [], dict[str, float]()
     for (ability, name), group in sorted(groups.items()):
         tested = [one for one in group if id(one) in scores["loss_before"]]
         figures: dict[str, float] = {
