@@ -113,7 +113,7 @@ def _windows(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
             later = tokenizer.encode(
                 text[resume : resume + _WINDOW_CHARS], add_special_tokens=False
             )
-            joint = own.token_to_chars(len(own) - _MARGIN_TOKENS)[0]
+            joint = _start(own, len(own) - _MARGIN_TOKENS)
             here, there = own.char_to_token(joint), later.char_to_token(start + joint - resume)
             if here is not None and there is not None:
                 ids, shared = own.ids, _MARGIN_TOKENS // 2
@@ -132,9 +132,15 @@ def _windows(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
 
 def _word_start(encoding: Encoding, token: int) -> int:
     """Of the token's word, so that a run of digits is grouped as before. Or of the token."""
-    start = encoding.token_to_chars(token)[0]
-    word = encoding.word_to_chars(encoding.token_to_word(token))[0]
-    return int(word if start - word < _MARGIN_TOKENS else start)
+    start, word = (
+        _start(encoding, token),
+        encoding.word_to_chars(encoding.token_to_word(token) or 0),
+    )
+    return word[0] if word and start - word[0] < _MARGIN_TOKENS else start
+
+
+def _start(encoding: Encoding, token: int) -> int:
+    return (encoding.token_to_chars(token) or (0, 0))[0]
 
 
 def train_tokenizer(texts: Iterable[str], vocab: int) -> Vocabulary:
@@ -289,7 +295,7 @@ def tokenise_shard(work: Work, cuts: Cuts, shard: int, out: Path) -> None:
             doc, split, _ = next(splits)
             grouped[split, doc.domain].append(ids)
             if vocabulary.unknown is not None and (lost := (ids == vocabulary.unknown).sum()):
-                name = vocabulary.tokenizer.id_to_token(vocabulary.unknown)
+                name = str(vocabulary.tokenizer.id_to_token(vocabulary.unknown))
                 count_note(tally, doc, Note("unknown_tokens", name, int(lost)))
             tally.counts["held_out"][doc.domain] += split == "val"
             held_out += [doc.source] * (split == "val")

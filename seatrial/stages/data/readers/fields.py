@@ -81,7 +81,8 @@ def documents_of(
     tail = keys[0].partition(".")[2] if not text_key or keys[0].startswith("*.") else None
     choice, notes = _Choice(keys, tail, bool(text_key)), Counter[tuple[str, str]]()
     is_named = is_usual_name(keys[0]) or role_of(keys[0]) in ("body", "value")
-    if not (text_key or is_named or len(+prose) < 2 or (span and span.first_record > 1)):
+    is_alone = len(+prose) < 2 and role_of(keys[0]) != "title"
+    if not (text_key or is_named or is_alone or (span and span.first_record > 1)):
         notes["text_field", keys[0]] = 1
     if span:
         first.clear()
@@ -251,7 +252,9 @@ def _keys(
         keys = [_given_key(sizes, name.strip() if len(names) > 1 else name) for name in names]
     else:
         named = Counter({path: 1 for path in sizes if is_usual_name(path)})
-        keys = [_plain_key(prose or named, file.is_stray) if prose or named else None]
+        # A text that the first records lack is not replaced by their titles.
+        own = named if named and all(role_of(path) == "title" for path in prose) else prose
+        keys = [_plain_key(own, file.is_stray) if own else None]
     if None not in keys:
         return tuple(map(str, keys))
     problem = (

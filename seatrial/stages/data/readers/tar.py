@@ -58,6 +58,6 @@ def _members(file: CorpusFile, opener: Opener, others: list[str]) -> Iterator[Co
             check_unpacking(file.source, file.size, entry.size)
             is_stray = member.kind in ("json", "csv") and entry.size < _STRAY_BYTES
             with tempfile.NamedTemporaryFile() as copy:
-                shutil.copyfileobj(tar.extractfile(entry), copy)  # type: ignore[misc]
+                shutil.copyfileobj(tar.extractfile(entry), copy)  # type: ignore[arg-type]
                 copy.flush()
                 yield replace(member, location=copy.name, encoding=file.encoding, is_stray=is_stray)
