@@ -211,7 +211,7 @@ def large(texts: list[str], home: Path, arguments: argparse.Namespace) -> None:
     files, speeds = sorted(whole.iterdir()), {}
     for share in arguments.shares:
         (corpus := home / f"share{share}").mkdir()
-        for file in files[: max(2, len(files) // share)]:
+        for file in files[: 2 * max(1, round(len(files) / share / 2))]:
             (corpus / file.name).symlink_to(file.resolve())
         size = megabytes(corpus)
         for workers in arguments.workers:

@@ -1,8 +1,10 @@
 """Fills one entry of the store with prepared data."""
 
+import ctypes
 import os
 import shutil
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -114,6 +116,7 @@ def tokenise(
         with folder_in_one_piece(saved) as draft:
             draft.rmdir()
             (given or train_tokenizer(sampled_texts(work), spec.vocab)).save(draft)
+    _give_back_memory()
     pool.run("tokenised", tr("tokenising"), partial(tokenise_shard, work, cuts), numbers, shards)
     _add(tally, work, "tokenised")
     index = join_tokens(work, load_tokenizer(str(saved)).size, folder / "tokens")
@@ -127,6 +130,12 @@ def tokenise(
         _link(file, folder / HELD_OUT / f"part-{number:05d}.json")
     account = _account(tally, rules, index, folder)
     (folder / ACCOUNT_FILE).write_text(account.model_dump_json(indent=1), "utf-8")
+
+
+def _give_back_memory() -> None:
+    """glibc would keep the hundreds of megabytes that training a tokenizer has freed."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _find_duplicates(pool: Pool, spec: DataSpec, tally: Tally) -> list[Group]:
