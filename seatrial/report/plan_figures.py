@@ -45,11 +45,15 @@ def _budget(result: Result) -> Iterator[Figure]:
     tokens = tr("for {} tokens", abbreviated(metrics.get("plan/tokens", 0)))
     yield from figure(result, "plan/days", "Days", KNOWN, tokens)
     failures = tr("about {} failures", known(metrics.get("plan/failures", 0))[0])
-    yield from figure(result, "plan/goodput", "Goodput", ".1%", failures)
+    width = metrics.get("plan/goodput_high", 0) - metrics.get("plan/goodput_low", 0)
+    is_rough = width > 0.02 and metrics["plan/goodput"] < 0.995  # it never rounds up to 100%
+    yield from figure(result, "plan/goodput", "Goodput", ".0%" if is_rough else ".1%", failures)
     seconds = metrics.get("plan/checkpoint_seconds")
     apart = tr("steps, or about {} minutes", known(seconds / 60)[0]) if seconds else ""
     yield from figure(result, "plan/checkpoint_every", tr("Checkpoint every"), ",.0f", apart)
-    yield from figure(result, "plan/spare_nodes", tr("Spare nodes"), ",.0f")
+    spare_cost = metrics.get("plan/spare_cost")
+    besides = tr("they add {} to the cost", known(spare_cost)[0]) if spare_cost else ""
+    yield from figure(result, "plan/spare_nodes", tr("Spare nodes"), ",.0f", besides)
     yield from figure(result, "plan/device_hours", tr("Device-hours"), KNOWN)
     yield from figure(result, "plan/energy_mwh", "MWh", KNOWN, "at the devices' rated power")
     costs = tr("; ").join(

@@ -22,6 +22,7 @@ from seatrial.stages.plan.calibration import Timed, calibrated, misfit
 from seatrial.stages.plan.estimate import Estimate
 from seatrial.stages.plan.machine import Machine
 from seatrial.stages.plan.probing import Bench, probes_for, time_probes
+from seatrial.stages.plan.trainers import interleaves, usual_settings
 from seatrial.stages.plan.workload import Workload
 from seatrial.stages.verdict.evidence import busy, steps_gap, timing_conflict
 from seatrial.stages.verdict.imported_terms import unknown_of_speed, workload_in
@@ -160,6 +161,8 @@ def _other_terms(run: Run, first: Estimate) -> str | None:
         return tr("device is the {}, and the plan is for the {}.", device, profile.name)
     if is_log == first.load.is_ours:
         return tr("trainer is not the plan's. Set plan.trainer.")
+    if (precision := run.settings.get("train.precision")) not in (None, *profile.peak_tflops):
+        return tr("precision is {}, for which the {} has no peak.", precision, profile.name)
     if run.settings.get("train.mask_documents"):
         return tr("documents were masked, which the plan does not price.")
     return None
@@ -174,7 +177,9 @@ def _load_of(run: Run, planned: Workload) -> Workload:
         recompute = (
             planned.layout.recompute if isinstance(planned.layout.recompute, str) else "none"
         )
-        usual = {"zero": planned.layout.zero, "overlap": planned.layout.overlap}
+        usual = planned.layout.model_dump(include={"zero", "overlap", "tp_overlap"})
+        if planned.layout.tp == 1:  # the plan does not say how tensor ranks would overlap
+            usual |= usual_settings(planned.stack, sizes.get("tp", 1), planned.compiled)
         layout = Layout.model_validate(
             usual | sizes | {"dp": (work.devices or split) // split, "recompute": recompute}
         )
@@ -185,6 +190,7 @@ def _load_of(run: Run, planned: Workload) -> Workload:
     if not (work.shape and work.seq_len and work.global_batch):
         raise ValueError
     precision = settings.get("train.precision", planned.precision)
+    chunks = interleaves(planned.stack, work.shape, layout.pp)
     is_host = "cpu" in (facts.get("backend"), facts.get("device"))
     return replace(
         planned,
@@ -195,5 +201,6 @@ def _load_of(run: Run, planned: Workload) -> Workload:
         precision=precision,
         layout=layout if run.result.is_imported else layout.with_usual_overlap(precision, is_host),
         compiled=facts.get("compiled", str(planned.compiled).lower()) == "true",
-        interleave=1,
+        interleave=max(count for count in chunks if count <= planned.interleave),
+        whole_experts=not planned.is_ours and layout.ep > 1,
     )

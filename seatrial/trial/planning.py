@@ -17,7 +17,6 @@ from seatrial.core.updates import Notice, Sink
 from seatrial.distributed.layout import Layout, check_layout, micro_batch_for
 from seatrial.stages.doctor.stage import every_device
 from seatrial.stages.plan.budget import budget_findings, run_goodput
-from seatrial.stages.plan.calibration import spread_after
 from seatrial.stages.plan.estimate import Estimate, estimate
 from seatrial.stages.plan.machine import Machine, stack_on
 from seatrial.stages.plan.search import Problem
@@ -287,16 +286,27 @@ def usual_batch(devices: int, seq_len: int) -> int:
     return batch
 
 
+def _note_tight_memory(planned: Planned, sink: Sink) -> None:
+    best, most = planned.best, planned.interval.memory[1]
+    device_gib = best.machine.memory_bytes / 2**30
+    if best.memory_gib * most > device_gib and not best.machine.profile.is_host:
+        text = tr(
+            "The first layout may run out of memory: its interval passes the device's {:g} GiB. "
+            "For one whose interval does not, set plan.usable_memory={:g}.",
+            *(device_gib, math.floor(100 / most) / 100),
+        )
+        sink(Notice(text))
+
+
 def _finished(
     spec: TrialSpec, found: list[Estimate], out: Path, sink: Sink, calibration: Calibration | None
 ) -> Planned:
     """A calibration's interval stands in for that of the published runs."""
-    spread = spread_after(found[0], calibration.timings) if calibration else None
-    planned = describe(found, spec.plan, out, spread)
+    planned = describe(found, spec.plan, out, calibration.timings if calibration else ())
     if calibration:
         planned = replace(planned, findings=planned.findings | calibration.findings)
     fitted_on = planned.findings.environment["plan_efficiencies"]
-    if spread is None and not fitted_on.startswith("seatrial"):
+    if not calibration and not fitted_on.startswith("seatrial"):
         text = tr(
             "The plan's efficiencies were fitted to published runs, the nearest of {}. The fit is "
             "to whole steps, so their parts are less certain.",
@@ -308,6 +318,7 @@ def _finished(
                 "Its intervals are wider for what those runs lack: {}.", tr("; ").join(outside)
             )
             sink(Notice(text))
+    _note_tight_memory(planned, sink)
     if spec.train.mask_documents:
         sink(Notice(tr("The plan prices attention in full. Masked documents make a step shorter.")))
     if not spec.plan.tokens:

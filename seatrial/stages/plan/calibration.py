@@ -9,23 +9,30 @@ from numpy.typing import NDArray
 
 from seatrial.core.spec import Count, Positive, Spec
 from seatrial.stages.plan.estimate import Estimate
+from seatrial.stages.plan.intervals import SLACK, features_of, shipped_uncertainty
 from seatrial.stages.plan.machine import Machine
 from seatrial.stages.plan.timing import step_seconds
 from seatrial.stages.plan.workload import Workload
 
 # Each factor slows these rates, or lengthens these times.
-_RATES = (("matmul", "attention"), ("memory",), (), ("link", "network"))
-_TIMES = ((), (), ("launch",), ("latency",))
+_RATES = (("matmul", "attention"), ("memory",), (), ("link",), ("network",))
+# By whether it is a CPU. One multiple serves every latency, and a cluster's is its network's.
+_TIMES = {
+    True: ((), (), ("launch",), ("latency",), ()),
+    False: ((), (), ("launch",), (), ("latency",)),
+}
 # As logarithms: how far a timing, all factors together, and one of them alone may be off.
 _NOISE, _TOGETHER, _APART = 0.02, 1.0, 0.4
-# Links are other hardware, so slow arithmetic says nothing of them.
-_COMMON = np.outer([1.0, 1, 1, 0], [1.0, 1, 1, 0])
+# A node's links and the network are other hardware, so nothing else says how fast they are.
+_COMMON = np.outer([1.0, 1, 1, 0, 0], [1.0, 1, 1, 0, 0])
 WAITS = ("_communication", "pipeline_bubble", "stragglers")
 """The endings of the parts of a step in which a rank waits for others."""
 _ROUNDS, _NUDGE = 12, 1e-4
 # Allowances, by whether it is a CPU; for more layers of the same width, or another; and for the
 # share of a step that waits for other ranks.
 _BETWEEN_RUNS, _SCALED_UP, _ANOTHER_MODEL, _OF_THE_WAITS = {True: 0.3, False: 0.03}, 0.05, 0.1, 1.0
+# These change a rank's own work. The others' cost is in its waits.
+_OWN_WORK = {"experts", "latent", "pictures", "offload", "fp8", "fp32"}
 
 
 class CalibrationSpec(Spec):
@@ -50,6 +57,7 @@ class Timed:
 
     def planned_seconds(self, machine: Machine) -> float:
         own = machine.for_ranks(self.sharers or self.load.layout.ranks)
+        own = replace(own, precision=self.load.precision)
         return sum(step_seconds(self.load, own).values())
 
 
@@ -92,12 +100,24 @@ def spread_after(found: Estimate, timings: Sequence[Timed]) -> float:
     waits = sum(x for part, x in found.parts.items() if part.endswith(WAITS)) / found.seconds
     has_its_layers = any(one.load.shape.hidden == load.shape.hidden for one in timings)
     squares += (_SCALED_UP if has_its_layers else _ANOTHER_MODEL) ** 2
+    squares += _untimed_respects(load, timings) * shipped_uncertainty().widths.beyond ** 2
     return math.sqrt(squares + math.log1p(waits * _OF_THE_WAITS) ** 2)
+
+
+def _untimed_respects(load: Workload, timings: Sequence[Timed]) -> int:
+    """The kinds of work that no timing had, or that every timing had and the plan lacks."""
+    own, timed = {*features_of(load)}, [{*features_of(one.load)} for one in timings]
+    kinds = (own - set.union(*timed)) | (set.intersection(*timed) - own)
+    # A probe has a rank's share of a sequence.
+    lengths = [one.load.seq_len for one in timings]
+    shortest, longest = load.seq_len / load.layout.sequence_ranks / SLACK, load.seq_len * SLACK
+    return len(kinds & _OWN_WORK) + (max(lengths) < shortest or min(lengths) > longest)
 
 
 def _slowed(machine: Machine, logs: NDArray[np.float64]) -> Machine:
     own, changes = machine.efficiency, dict[str, float]()
-    for rates, times, factor in zip(_RATES, _TIMES, map(math.exp, logs), strict=True):
+    lengthened = _TIMES[machine.profile.is_host]
+    for rates, times, factor in zip(_RATES, lengthened, map(math.exp, logs), strict=True):
         changes |= {name: getattr(own, name) / factor for name in rates}
         changes |= {name: getattr(own, name) * factor for name in times}
     return replace(machine, efficiency=own.model_copy(update=changes))

@@ -21,7 +21,7 @@ NORMAL_90 = 1.645
 # Allowances, with no published runs behind them. Other work on a host moves its timings this much.
 _HOST_SPREAD, _HOST_MEMORY = 0.3, (0.95, 1.05)
 # A size counts as outside the runs' only beyond this multiple of their least or greatest.
-_SLACK = 1.5
+SLACK = 1.5
 # Shipped devices that borrow from a chip of another design.
 _UNLIKE_THEIR_LENDERS = ("v100", "l40s", "mi300x", "ascend_910")
 
@@ -125,7 +125,7 @@ def features_of(load: Workload) -> dict[str, str]:
 
 def _beyond(load: Workload, near: Sequence[Covered]) -> Iterator[str]:
     def is_outside(size: float, ranges: list[Range]) -> bool:
-        return not min(a for a, _ in ranges) / _SLACK <= size <= max(b for _, b in ranges) * _SLACK
+        return not min(a for a, _ in ranges) / SLACK <= size <= max(b for _, b in ranges) * SLACK
 
     if load.layout.ranks > (most := max(one.devices for one in near)):
         yield tr("more than {:,} devices", most)

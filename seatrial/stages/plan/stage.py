@@ -11,6 +11,7 @@ from seatrial.core.messages import tr
 from seatrial.core.results import Findings
 from seatrial.core.spec import Precision, Record, Translatable, WithMessages
 from seatrial.core.writing import write_atomically, write_csv
+from seatrial.stages.plan.calibration import Timed, spread_after
 from seatrial.stages.plan.estimate import Estimate, estimate
 from seatrial.stages.plan.intervals import Interval, interval_of
 from seatrial.stages.plan.machine import Machine, efficiency_for
@@ -172,18 +173,19 @@ def search(problem: Problem, spec: PlanSpec, batch_is_fixed: bool = True) -> lis
 
 
 def describe(
-    found: Sequence[Estimate], spec: PlanSpec, out: Path, spread: float | None = None
+    found: Sequence[Estimate], spec: PlanSpec, out: Path, timings: Sequence[Timed] = ()
 ) -> Planned:
     """The findings and files of a list of layouts, of which the first is the plan.
 
-    `spread` is as `interval_of` takes it.
+    The intervals follow from a calibration's `timings`, or else from the published runs.
     """
+    spreads = [spread_after(one, timings) if timings else None for one in found]
     best, profile = found[0], found[0].machine.profile
     plan = Plan(
         device=profile.name,
         devices=best.load.layout.ranks,
         room_gib=spec.usable_memory * best.machine.memory_bytes / 2**30,
-        layouts=[planned(one, spread) for one in found],
+        layouts=[*map(planned, found, spreads)],
         what_if=what_ifs(best, spec.what_if),
         trainer=best.load.stack,
     )
@@ -216,7 +218,7 @@ def describe(
         "plan_trainer": best.load.stack,
     }
     findings = Findings(modelled=modelled, files=files, environment=environment)
-    return Planned(best, findings, interval_of(best, spread))
+    return Planned(best, findings, interval_of(best, spreads[0]))
 
 
 def plan_errors(planned: Planned, trained: Findings) -> Findings:

@@ -19,8 +19,11 @@ from seatrial.health.faults import FaultSpec
 from seatrial.launch.spec import Cluster
 from seatrial.stages.plan.calibration import Timed, calibrated, spread_after
 from seatrial.stages.plan.estimate import estimate
+from seatrial.stages.plan.intervals import shipped_uncertainty
 from seatrial.stages.plan.machine import Efficiency, Machine
 from seatrial.stages.plan.probing import Bench, probes_for
+from seatrial.stages.plan.spec import PlanSpec
+from seatrial.stages.plan.stage import Plan, describe
 from seatrial.stages.plan.workload import Workload
 from seatrial.trial.inputs import possible_shapes
 
@@ -48,7 +51,7 @@ def planned(tmp_path, *overrides):
 
 @pytest.mark.parametrize("model", LARGE)
 def test_a_few_layers_on_one_node_correct_a_plan_for_hundreds(model):
-    slower = {"matmul": 0.5, "attention": 0.375, "memory": 0.45, "link": 0.5, "network": 0.5}
+    slower = {"matmul": 0.5, "attention": 0.375, "memory": 0.45, "link": 0.5}
     real, load = replace(ASSUMED, efficiency=Efficiency(**slower)), large(model)
     probes = probes_for(load, ASSUMED, A_NODE)
     for one in probes:
@@ -61,6 +64,9 @@ def test_a_few_layers_on_one_node_correct_a_plan_for_hundreds(model):
         estimate(load, x) for x in (ASSUMED, calibrated(ASSUMED, timings), real)
     )
     assert before.seconds < 0.85 * truth.seconds
+    assert after.machine.efficiency.network == pytest.approx(ASSUMED.efficiency.network, rel=0.02)
+    congested = estimate(load, replace(real, efficiency=Efficiency(**slower, network=0.5)))
+    assert math.log(congested.seconds / after.seconds) < spread_after(after, timings)
     error, error_before = (abs(math.log(x.seconds / truth.seconds)) for x in (after, before))
     assert error < min(error_before / 2, spread_after(after, timings))
 
@@ -75,17 +81,46 @@ def test_the_interval_is_narrowest_for_what_was_timed_and_widens_where_timings_d
     assert whole < scaled < doubted
 
 
+@pytest.mark.parametrize("change", [{"precision": "fp8"}, {"seq_len": 512}])
+def test_a_timing_of_other_work_is_priced_as_that_and_vouches_for_less(change):
+    found = estimate(load := large("llama3_1_70b"), ASSUMED)
+    alike, unlike = (replace(load, global_batch=1024, **x) for x in ({}, change))
+    timings = [
+        Timed(x, estimate(x, replace(ASSUMED, precision=x.precision)).seconds)
+        for x in (alike, unlike)
+    ]
+    after = estimate(load, calibrated(ASSUMED, timings[1:]))
+    assert after.seconds == pytest.approx(found.seconds)
+    near, far = (spread_after(found, [one]) for one in timings)
+    assert far == pytest.approx(math.hypot(near, shipped_uncertainty().widths.beyond))
+
+
+def test_a_layout_that_was_not_timed_has_a_wider_interval_than_the_one_that_was(tmp_path):
+    load = large("llama3_1_70b")
+    found = [estimate(x, ASSUMED) for x in (load, replace(load, micro_batch=2))]
+    describe(found, PlanSpec(), tmp_path, [Timed(load, found[0].seconds)])
+    layouts = Plan.model_validate_json((tmp_path / "plan.json").read_bytes()).layouts
+    timed, other = (math.log(x.intervals["step_seconds"][1] / x.step_seconds) for x in layouts)
+    assert timed == pytest.approx(0.03)
+    assert other > 0.1
+
+
 MEGATRON = ["model=llama3_1_8b", "device=h100", "plan.trainer=megatron", "train.seq_len=8192"]
 MEGATRON += ["plan.devices=8", "train.global_batch=16", "parallel.tp=2", "parallel.pp=1"]
 MEGATRON += ["parallel.cp=1", "train.micro_batch=1"]
 LOGGED = header(tensor_model_parallel_size=2, micro_batch_size=1) + lines(seconds=3.5)
 
 
-def test_a_log_sets_the_plan_of_its_own_job(tmp_path):
-    (log := tmp_path / "job.log").write_text(LOGGED)
-    plain, timed = (planned(tmp_path, *MEGATRON, *x)[0] for x in ([], [f"calibration.runs={log}"]))
+@pytest.mark.parametrize("stages", [1, 4])
+def test_a_log_sets_the_plan_of_its_own_job(tmp_path, stages):
+    sizes = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": stages}
+    (log := tmp_path / "job.log").write_text(
+        header(**sizes, micro_batch_size=1) + lines(seconds=3.5)
+    )
+    typed = [x.replace("pp=1", f"pp={stages}") for x in MEGATRON]
+    plain, timed = (planned(tmp_path, *typed, *x)[0] for x in ([], [f"calibration.runs={log}"]))
     assert plain.metrics["plan/step_seconds"] < 2.8
-    assert timed.metrics["plan/step_seconds"] == pytest.approx(3.5, rel=0.03)
+    assert timed.metrics["plan/step_seconds"] == pytest.approx(3.5, rel=0.005)
 
 
 @pytest.mark.parametrize(
