@@ -53,15 +53,21 @@ def predict_table(
     path: Path, usable_memory: float, out: Path, sink: Sink, strict: bool = False
 ) -> Findings:
     audit = Audit(strict)
-    runs = [_predicted(run.row, run, usable_memory) for run in read_runs(path, audit)]
+    runs = [_predicted(run, usable_memory) for run in read_runs(path, audit)]
     audited = audit.report("plan/table", out, sink)
-    if too_large := [str(run.row) for run in runs if run.fits == "no"]:
-        named = ", ".join(too_large[:_MOST_ROWS_NAMED]) + ", …" * bool(too_large[_MOST_ROWS_NAMED:])
+    if too_large := [run for run in runs if run.fits == "no"]:
         text = ngettext(
             "Row {} does not fit its device, and is given no speed.",
             "Rows {} do not fit their devices, and are given no speed.",
             len(too_large),
-            named,
+            _rows_named(too_large),
+        )
+        sink(Notice(text))
+    if at_odds := [run for run in runs if run.fits == "maybe" and run.measured]:
+        text = tr(
+            "Rows that were measured, but would not fit as they are described: {}. Check their "
+            "zero, recompute and sequence_parallel.",
+            _rows_named(at_odds),
         )
         sink(Notice(text))
     errors = [abs(run.error) for run in runs if run.error is not None]
@@ -82,15 +88,21 @@ def predict_table(
     return Findings(modelled=modelled, files=files) | audited
 
 
-def _predicted(row: int, run: TabledRun, usable_memory: float) -> PredictedRun:
+def _rows_named(runs: list[PredictedRun]) -> str:
+    named = ", ".join(str(run.row) for run in runs[:_MOST_ROWS_NAMED])
+    return named + ", …" * (len(runs) > _MOST_ROWS_NAMED)
+
+
+def _predicted(run: TabledRun, usable_memory: float) -> PredictedRun:
     found, speed = run.estimate(), run.predicted()
     interval, device_gib = interval_of(found), found.machine.memory_bytes / 2**30
     memory_range = interval.ranges(found)["memory_gib"]
-    # A run that was measured did fit, whatever the model says.
-    is_sure = run.measured or found.memory_gib <= usable_memory * device_gib
-    may_fit = (is_sure or memory_range[0] <= device_gib) and not run.ran_out_of_memory
+    # A run that was measured did fit, but its row may describe another layout.
+    is_possible = memory_range[0] <= device_gib
+    is_sure = (run.measured and is_possible) or found.memory_gib <= usable_memory * device_gib
+    may_fit = (run.measured or is_possible) and not run.ran_out_of_memory
     return PredictedRun(
-        row=row,
+        row=run.row,
         model=run.model,
         cluster=f"{run.load.layout.ranks:,} × {run.profile.name}",
         split=split_of(run.load),

@@ -59,7 +59,8 @@ class Problem:
         if self.is_ours:
             check_layout(layout, self.shape, self.seq_len, self.precision)
         else:
-            check_trainers_layout(self.stack, layout, self.shape, self.seq_len, is_whole)
+            work = (self.shape, self.seq_len, self.precision, self.compiled)
+            check_trainers_layout(self.stack, layout, *work, is_whole)
 
     def room_bytes(self, ranks: int) -> float:
         return self.usable_memory * self.machine.for_ranks(ranks).memory_bytes

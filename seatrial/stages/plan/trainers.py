@@ -6,6 +6,7 @@ torchtitan 0.2.2.
 
 from seatrial.core.errors import BadInput
 from seatrial.core.shape import Shape
+from seatrial.core.spec import Precision
 from seatrial.distributed.layout import Layout, check_layout, divisors
 from seatrial.stages.plan.workload import Stack, Workload
 
@@ -44,16 +45,29 @@ def _stage_size(shape: Shape, pp: int) -> tuple[int, int]:
 
 
 def check_trainers_layout(
-    stack: Stack, layout: Layout, shape: Shape, seq_len: int, is_whole: bool
+    stack: Stack,
+    layout: Layout,
+    shape: Shape,
+    seq_len: int,
+    precision: Precision,
+    compiled: bool,
+    is_whole: bool,
 ) -> None:
-    stages = _ZERO_STAGES[stack]
+    stages, is_fsdp = _ZERO_STAGES[stack], stack == "fsdp"
+    # torchtitan trains in fp32 where tensor ranks have nothing sharded beside them.
+    loses_precision = is_fsdp and is_whole and layout.data_ranks == 1 and precision != "fp32"
+    has_no_ring = stack == "mindspeed" and seq_len > (shape.window or seq_len)
     each, short = _stage_size(shape, layout.pp)
     for is_refused, key, value, instead in (
         (layout.zero not in (None, *stages), "parallel.zero", layout.zero, stages[-1]),
         (layout.sp > 1, "parallel.sp", layout.sp, 1),
         (layout.offload, "parallel.offload", "true", "false"),
         (not isinstance(layout.recompute, str), "parallel.recompute", "[...]", "full"),
-        (layout.pp > 1 and stack == "fsdp", "parallel.pp", layout.pp, 1),
+        (layout.pp > 1 and is_fsdp, "parallel.pp", layout.pp, 1),
+        (precision == "fp16" and is_fsdp, "train.precision", precision, "fp32"),
+        (layout.tp_overlap and is_fsdp and not compiled, "parallel.tp_overlap", "true", "false"),
+        (layout.tp > 1 and loses_precision, "parallel.tp", layout.tp, 1),
+        (layout.cp > 1 and has_no_ring, "parallel.cp", layout.cp, 1),
         (shape.patches, "model.image_size", shape.image_size, "null"),
     ):
         if is_refused:
@@ -71,7 +85,13 @@ def check_trainers_layout(
     sizes = {"tp": layout.tp, "cp": layout.cp, "ep": layout.ep, "dp": layout.ep}
     check_layout(Layout().model_copy(update=sizes | {"zero": 1}), shape, seq_len, "bf16")
     inner = layout.tp * layout.cp
-    borrows_whole_groups = stack != "fsdp" or layout.ep == 1 or layout.ep % inner == 0
+    # Tensor ranks split each of a context rank's two pieces of a sequence.
+    if layout.tp > 1 and (lacking := -seq_len % (2 * inner)):
+        raise BadInput(
+            "plan.trainer={} is not planned with {}={}. Set {}={}.",
+            *(stack, "train.seq_len", seq_len, "train.seq_len", seq_len + lacking),
+        )
+    borrows_whole_groups = not is_fsdp or layout.ep == 1 or layout.ep % inner == 0
     if is_whole and (inner * layout.dp % layout.ep or not borrows_whole_groups):
         raise BadInput("parallel.ep={} does not suit the ranks of a stage. Change it.", layout.ep)
 

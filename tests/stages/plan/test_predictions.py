@@ -9,6 +9,7 @@ from rig.data import write_files
 from rig.pages import untranslated
 from seatrial.cli.commands import main
 from seatrial.core.errors import BadInput
+from seatrial.stages.plan.predictions import PREDICTED, Predictions, predict_table
 from seatrial.stages.plan.runs import read_runs
 
 ROW = "megatron,32,4096,32,8,14336,128256,8192,64,1,2,2,h100,16,1,1"
@@ -46,6 +47,15 @@ def test_a_shipped_models_name_gives_its_shape(tmp_path):
     assert run.load.shape.params == pytest.approx(72.7e9, rel=1e-3)
     with pytest.raises(BadInput, match=r"line 2: It lacks layers.*qwen2_5_72b"):
         runs_of(tmp_path, table.format("qwen2_5_71b"))
+
+
+def test_a_measurement_does_not_vouch_for_a_row_that_is_far_too_large(tmp_path):
+    table = "model,seq_len,global_batch,device,devices,tgs\nqwen2_5_72b,4096,64,a100,8,400\n"
+    file, notices = write_files(tmp_path, {"runs.csv": table}) / "runs.csv", []
+    found = predict_table(file, 0.9, tmp_path, notices.append)
+    (run,) = Predictions.model_validate_json(found.files[PREDICTED].read_bytes()).runs
+    assert (run.fits, run.error is None) == ("maybe", False)
+    assert "would not fit as they are described: 1." in notices[-1].text
 
 
 def test_a_row_that_does_not_fit_gets_no_speed_and_unknown_columns_are_named(tmp_path, capsys):

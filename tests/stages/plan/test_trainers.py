@@ -63,6 +63,30 @@ def test_fsdp_shards_without_a_pipeline_and_takes_fp8(layouts):
         assert flags["activation_checkpoint.mode"] in ("none", "selective", "full")
 
 
+def test_a_layout_that_may_run_out_of_memory_comes_with_a_setting_that_cannot(tmp_path):
+    def warnings(*more):
+        typed = ["model=qwen2_5_72b", "plan.devices=256", "plan.trainer=fsdp", f"home={tmp_path}"]
+        (request,), told = requests_for("plan", [*typed, *more]), []
+        dry_run(request, request.spec.model.hidden, 0, find_profile("a100"), tmp_path, told.append)
+        return [one.text for one in told if "may run out of memory" in one.text]
+
+    (warning,) = warnings()
+    assert not warnings(warning.split()[-1].rstrip("."))
+
+
+def test_fsdp_always_shards_beside_its_tensor_ranks(layouts):
+    found = layouts("h100", "model=llama3_1_8b plan.devices=8 plan.trainer=fsdp plan.layouts=99")
+    assert {flags_of(one)["parallelism.tensor_parallel_degree"] for one in found} == {1, 2, 4}
+
+
+def test_mindspeed_splits_no_context_that_is_longer_than_the_window(layouts):
+    typed = "model=llama3_1_8b model.window=4096 plan.trainer=megatron parallel.cp=2"
+    typed += " plan.devices=8"
+    assert layouts("h100", typed)
+    with pytest.raises(BadInput, match=r"Set parallel\.cp=1"):
+        layouts("ascend_910b2", typed)
+
+
 @pytest.mark.parametrize(("command", "more"), [("train", ""), ("plan", "parallel=auto")])
 def test_what_seatrial_will_train_is_planned_for_its_own_trainer(layouts, command, more):
     best, *_ = layouts("h100", f"model=llama_1b plan.trainer=megatron {more}", command)
@@ -75,6 +99,9 @@ def test_what_seatrial_will_train_is_planned_for_its_own_trainer(layouts, comman
     [
         ("plan.trainer=megatron parallel.zero=3", "Set parallel.zero=1"),
         ("plan.trainer=fsdp parallel.pp=2", "Set parallel.pp=1"),
+        ("plan.trainer=fsdp train.precision=fp16", "Set train.precision=fp32"),
+        ("plan.trainer=fsdp train.compile=false parallel.tp_overlap=true", "tp_overlap=false"),
+        ("plan.trainer=megatron parallel.tp=8 train.seq_len=4100", "Set train.seq_len=4112"),
         ("plan.trainer=megatron parallel.pp=24", "leaves the last stage none"),
         ("plan.trainer=megatron parallel.tp=3", "does not divide the 8 KV heads"),
     ],
