@@ -41,7 +41,7 @@ def markdown_of(flows: list[Flow], body_size: float, notes: list[Note]) -> str:
     usual = [
         pitch for pitch, n in pitches.items() if pitch > 0.9 and 4 * n >= max(pitches.values())
     ]
-    blocks = list(_blocks(flows, leading := min(usual, default=1.5)))
+    blocks = list(_blocks(flows, leading := min(usual, default=1.5), notes))
     lines = (line for block in blocks if isinstance(block, list) for line, _ in block)
     words = {word for line in lines for word in _WORD.findall(line.text.lower())[1:-1]}
     parts = []
@@ -54,12 +54,14 @@ def markdown_of(flows: list[Flow], body_size: float, notes: list[Note]) -> str:
 Block = Table | list[tuple[Line, Flow]]
 
 
-def _blocks(flows: list[Flow], leading: float) -> Iterator[Block]:
+def _blocks(flows: list[Flow], leading: float, notes: list[Note]) -> Iterator[Block]:
     block: Block = []
     for flow in flows:
         for item in flow.items:
             if isinstance(item, Table):
                 if isinstance(block, Table) and _goes_on(block, item, item is flow.items[0]):
+                    if item.rows[0] == block.rows[0]:
+                        notes.append(Note("running_heads", " ".join(item.rows[0])))
                     block.extend(item)
                     continue
             elif isinstance(block, list) and block and _is_wrapped(block, item, flow, leading):

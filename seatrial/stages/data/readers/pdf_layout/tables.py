@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
@@ -74,9 +74,10 @@ def tagged_tables(runs: list[Run]) -> tuple[list[Table], list[Run]]:
             rest += [run for _, run in own]
             continue
         parts: list[Cells] = [defaultdict(list)]
-        edge, reached = 0.0, 0
+        counts = Counter(cell.row for cell in {cell for cell, _ in own})
+        edge, reached, fullest = 0.0, 0, max(counts.values())
         for cell, run in own:
-            if cell.column < reached == width - 1 and run.left > edge + 0.8 * run.size:
+            if cell.column < reached >= fullest - 1 and run.left > edge + 0.8 * run.size:
                 parts.append(defaultdict(list))
                 reached = 0
             parts[-1][cell.row, cell.column].append(run)
@@ -101,7 +102,7 @@ def _by_position(cells: Cells, width: int) -> Cells | None:
         if not ends or left > ends[-1]:
             ends.append(right)
         ends[-1] = max(ends[-1], right)
-    if len(ends) < width:
+    if len(ends) < max(Counter(row for row, _ in cells).values()):
         return None
     moved: Cells = {}
     for place, runs in sorted(cells.items(), key=lambda pair: pair[0]):
