@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from seatrial.core.messages import ngettext, tr
 from seatrial.evaluation.language_model import LanguageModel, Pack, Row
@@ -16,6 +16,7 @@ from seatrial.evaluation.prompts import encode, written_out
 from seatrial.evaluation.replies import has_block
 from seatrial.model.attending import Keys
 from seatrial.model.config import read_config
+from seatrial.model.tokenizer import tokenizer_in
 from seatrial.model.weight_files import QUANTISED
 
 _CONTEXT_IF_UNSTATED = 2048
@@ -49,7 +50,7 @@ def load_huggingface(folder: Path, device: torch.device, dtype: torch.dtype) -> 
 def with_its_tokenizer(
     folder: Path, read: Callable[[Row], tuple[Tensor, Keys]], context: int, device: torch.device
 ) -> LanguageModel:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = tokenizer_in(folder)
     if not (plain := tokenizer.encode("答案A", add_special_tokens=False)):
         raise ValueError(tr("it has no tokenizer files"))
     first, generation = tokenizer.encode("答案A")[0], folder / "generation_config.json"

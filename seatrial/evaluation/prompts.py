@@ -7,11 +7,17 @@ from typing import Any
 
 from seatrial.core.errors import BadInput
 from seatrial.evaluation.job import LETTERS, Letter, Prompting, Question, Subject
-from seatrial.evaluation.replies import stated_answer
+from seatrial.evaluation.replies import after_thinking, stated_answer
 
 Message = dict[str, str]
 
 _BLANK_AT_END = re.compile(r"(?<!_)_{2,}[。．.\s]*\Z")
+# A model that has nothing more to say goes on as the examples do.
+_INVENTED_QUESTION = re.compile(
+    r"\n\n(?:.+\n){1,8}?A\. (.*)(?:\n[B-Z]\. .*){1,25}\n(?:答案|Answer)"
+)
+# For an answer that is written out: some words before it, and each letter with what joins it.
+OPENING_TOKENS, _TOKENS_A_LETTER = 16, 4
 # What a header says of one right answer, and of one or more.
 _FOR_SEVERAL = {
     "单项选择题": "不定项选择题（有一个或多个正确选项）",
@@ -19,7 +25,19 @@ _FOR_SEVERAL = {
 }
 
 # A noncharacter, which fences the names of special tokens that stand in a message's own text.
-_FENCE = "\ufdd0"
+FENCE = "\ufdd0"
+
+DATE = "2024-07-26"
+"""What a template is told that today is. It is Llama 3.1's own default."""
+_DATE_PARTS = {"F": DATE, "Y": "2024", "y": "24", "m": "07", "-m": "7", "B": "July", "b": "Jul"}
+_DATE_PARTS |= {"d": "26", "-d": "26", "e": "26", "A": "Friday", "a": "Fri", "Z": "UTC"}
+_DATE_PARTS |= {"H": "00", "I": "12", "p": "AM", "M": "00", "S": "00", "T": "00:00:00"}
+# transformers passes no functions to a template, so its clock is shadowed by a macro.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f"|replace('%{code}', '{part}')" for code, part in _DATE_PARTS.items())
+    + " }}{% endmacro %}"
+)
 
 
 @dataclass(frozen=True)
@@ -98,6 +116,33 @@ def reply_opening(prompting: Prompting) -> str:
     return f"{wording_of(prompting).think}1." if prompting.reasoning_tokens else ""
 
 
+def tokens_for_letters(question: Question) -> int:
+    return OPENING_TOKENS + _TOKENS_A_LETTER * len(question.options)
+
+
+def own_part(text: str, questions: Sequence[Question], prompting: Prompting) -> str:
+    """A reply to one of these, up to where a plain prompt's examples show that an answer ends."""
+    if prompting.chat or (reply := after_thinking(text)) is None:
+        return text
+    # A reply may go through its own options, which is no invented question.
+    own = tuple(one.options[0].partition("\n")[0] or "\n" for one in questions)
+    ends = [x.start() for x in _INVENTED_QUESTION.finditer(reply) if not x[1].startswith(own)]
+    if prompting.shots:  # otherwise a conclusion may yet be corrected
+        ends += [
+            x.end() for x in re.finditer(rf"{wording_of(prompting).conclude}.*(?=\n\n)", reply)
+        ]
+    if not prompting.reasoning_tokens and "\n\n" in reply.lstrip():
+        ends.append(reply.index("\n\n", len(reply) - len(reply.lstrip())))
+    return text[: len(text) - len(reply) + min(ends, default=len(reply))]
+
+
+def concluding(reasoning: str, prompting: Prompting) -> str:
+    """The reasoning, with the words after which its letter would stand."""
+    conclude = wording_of(prompting).conclude
+    steps = reasoning.rpartition(conclude)[0] if conclude in reasoning else reasoning
+    return f"{steps.rstrip()}\n{conclude}"
+
+
 def stated_letter(reasoning: str, letters: Sequence[Letter] = LETTERS) -> Letter | None:
     """The last letter that the reasoning gives as its answer."""
     return stated_answer(reasoning, letters)
@@ -128,7 +173,7 @@ def encode(tokenizer: Any, texts: Sequence[str], is_chat: bool) -> list[list[int
             text, add_special_tokens=False, split_special_tokens=as_text, verbose=False
         )
 
-    pieces = (text.split(_FENCE) if is_chat else ["", text] for text in texts)
+    pieces = (text.split(FENCE) if is_chat else ["", text] for text in texts)
     return [
         [t for n, piece in enumerate(one) if piece for t in tokens(piece, n % 2 == 1)]
         for one in pieces
@@ -136,25 +181,42 @@ def encode(tokenizer: Any, texts: Sequence[str], is_chat: bool) -> list[list[int
 
 
 def unfenced(text: str) -> str:
-    return text.replace(_FENCE, "")
+    return text.replace(FENCE, "")
+
+
+def tells_the_date(template: object) -> bool:
+    return "strftime_now" in str(template)
+
+
+def templated(
+    tokenizer: Any, turns: Sequence[Message], tools: list[Any] | None = None, **variables: Any
+) -> str:
+    """The same on any day. It opens a reply, unless the turns end with one."""
+    source = tokenizer.get_chat_template(None, tools)
+    return tokenizer.apply_chat_template(
+        turns,
+        tools=tools,
+        chat_template=_STOPPED_CLOCK * tells_the_date(source) + source,
+        tokenize=False,
+        add_generation_prompt=turns[-1]["role"] != "assistant",
+        **variables,
+    )
 
 
 def written_out(tokenizer: Any, fix: str, turns: Sequence[Message], **variables: Any) -> str:
-    """Applies the chat template, and opens a reply unless the turns end with one."""
+    """Applies the chat template, to turns in which special tokens' names stay text."""
     specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     names = re.compile("|".join(map(re.escape, specials)) or "(?!)")
     fenced = [
-        turn | {"content": names.sub(rf"{_FENCE}\g<0>{_FENCE}", unfenced(turn["content"]))}
+        turn | {"content": names.sub(rf"{FENCE}\g<0>{FENCE}", unfenced(turn["content"]))}
         for turn in turns
     ]
-    tries, is_open = [fenced], fenced[-1]["role"] != "assistant"
+    tries = [fenced]
     if fenced[0]["role"] == "system":  # some templates have no such turn
         tries.append(without_system_turn(fenced))
     for tried in tries:
         try:
-            return tokenizer.apply_chat_template(
-                tried, tokenize=False, add_generation_prompt=is_open, **variables
-            )
+            return templated(tokenizer, tried, **variables)
         except Exception as error:  # whatever the template raises
             problem = error
     raise BadInput("The chat template fails: {}. {}", problem, fix)

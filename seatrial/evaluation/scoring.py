@@ -45,12 +45,6 @@ _Part = TypeVar("_Part")
 
 # What follows the reasoning: the words that conclude, and the letter.
 _CONCLUSION_TOKENS = 24
-# For the letters of several answers: some words before them, and each with what joins it.
-_OPENING_TOKENS, _TOKENS_A_LETTER = 16, 4
-# A model that has nothing more to say goes on as the examples do.
-_INVENTED_QUESTION = re.compile(
-    r"\n\n(?:.+\n){1,8}?A\. (.*)(?:\n[B-Z]\. .*){1,25}\n(?:答案|Answer)"
-)
 
 
 def score(job: ScoreJob, rank: Rank) -> None:
@@ -156,7 +150,7 @@ class QuestionScorer:
 
     def _new_tokens(self, question: Question) -> int:
         """The limit of its reply. With none, the likeliest letter is the answer."""
-        for_letters = _OPENING_TOKENS + _TOKENS_A_LETTER * len(question.options)
+        for_letters = prompts.tokens_for_letters(question)
         return self._reasoning_tokens or question.several * min(for_letters, self._lm.context // 2)
 
     def _letters(self, question: Question) -> list[str]:
@@ -207,40 +201,24 @@ class QuestionScorer:
         """With their replies. Letters are scored after a reasoning and the words that conclude."""
         if not asked:
             return []
-        prompting, wording = self._prompting, prompts.wording_of(self._prompting)
+        prompting, questions = self._prompting, [one.question for one in asked]
         is_thinking = bool(self._open_block and self._reasoning_tokens)
-        # A plain prompt's examples show where an answer ends. Otherwise it may yet be corrected.
-        shown_end = re.compile(rf"{wording.conclude}.*(?=\n\n)" if prompting.shots else "(?!)")
-
-        def own_part(text: str, some: list[_Asked]) -> str:
-            """A reply may go through its own options, which is no invented question."""
-            if prompting.chat or (reply := after_thinking(text)) is None:
-                return text
-            own = tuple(one.question.options[0].partition("\n")[0] or "\n" for one in some)
-            ends = [
-                x.start() for x in _INVENTED_QUESTION.finditer(reply) if not x[1].startswith(own)
-            ]
-            ends += [end.end() for end in shown_end.finditer(reply)]
-            if not self._reasoning_tokens and "\n\n" in reply.lstrip():
-                ends.append(reply.index("\n\n", len(reply) - len(reply.lstrip())))
-            return text[: len(text) - len(reply) + min(ends, default=len(reply))]
-
         limit = max(self._new_tokens(one.question) for one in asked)
         replies = replies_to(
             self._lm,
             [one.letters[0].tokens for one in asked],
             max(limit, prompting.thinking_tokens * is_thinking),
-            lambda text: own_part(text, asked) != text,
+            lambda text: prompts.own_part(text, questions, prompting) != text,
             self._job.batch_tokens,
             self._on_pass,
             prompting.thinking_tokens,
         )
         written = []
         for one, reply in zip(asked, replies, strict=True):
-            question, text, whole = one.question, own_part(reply.text, [one]), one.prompt
+            question, whole = one.question, one.prompt
+            text = prompts.own_part(reply.text, [question], prompting)
             if self._reasoning_tokens:
-                steps = text.rpartition(wording.conclude)[0] if wording.conclude in text else text
-                whole += f"{steps.rstrip()}\n{wording.conclude}"
+                whole += prompts.concluding(text, prompting)
             written.append(
                 replace(
                     one,

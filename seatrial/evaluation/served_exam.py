@@ -45,14 +45,8 @@ KEY_VARIABLE = "SEATRIAL_EVAL_KEY"
 
 Method = Literal["logprobs", "generated", "unanswered"]
 
-# For an answer that is written out: some words before it, and each letter with what joins it.
-_OPENING_TOKENS, _TOKENS_A_LETTER = 16, 4
 # Below this a chat's reply does not begin with its answer: the model is thinking, or explaining.
 _LEAST_CHAT_MASS = 0.01
-# A model that has nothing more to say goes on as the examples do.
-_INVENTED_QUESTION = re.compile(
-    r"\n\n(?:.+\n){1,8}?A\. (.*)(?:\n[B-Z]\. .*){1,25}\n(?:答案|Answer)"
-)
 
 
 class ServedPrediction(Prediction):
@@ -257,9 +251,9 @@ class _Sitting:
             )
             if found and is_answering:
                 return _Answer(max(found, key=found.__getitem__), "logprobs", found)
-        limit = _OPENING_TOKENS + _TOKENS_A_LETTER * len(question.options)
+        limit = prompts.tokens_for_letters(question)
         reply = self.model.write(prompt, prompting.reasoning_tokens or limit)
-        text = reply.text if prompting.chat else self._own_part(reply.text, question)
+        text = prompts.own_part(reply.text, [question], prompting)
         stated = stated_answer(text, question.letters, question.options)
         written = f"<think>{reply.reasoning}</think>{text}" if reply.reasoning else text
         is_cut = reply.is_cut and text == reply.text
@@ -289,26 +283,11 @@ class _Sitting:
         self.is_respaced |= bool(found)
         return found
 
-    def _own_part(self, text: str, question: Question) -> str:
-        """Plain text, up to where the examples show that an answer ends."""
-        prompting = self.job.prompting
-        if (reply := after_thinking(text)) is None:
-            return text
-        own = question.options[0].partition("\n")[0] or "\n"
-        ends = [x.start() for x in _INVENTED_QUESTION.finditer(reply) if not x[1].startswith(own)]
-        if prompting.shots:
-            conclusion = rf"{prompts.wording_of(prompting).conclude}.*(?=\n\n)"
-            ends += [end.end() for end in re.finditer(conclusion, reply)]
-        if not prompting.reasoning_tokens and "\n\n" in reply.lstrip():
-            ends.append(reply.index("\n\n", len(reply) - len(reply.lstrip())))
-        return text[: len(text) - len(reply) + min(ends, default=len(reply))]
-
     def _concluding(self, prompt: Prompt, text: str) -> Prompt:
         """A chat's reply cannot be carried on, so the words that conclude are a new turn."""
-        conclude = prompts.wording_of(self.job.prompting).conclude
         if isinstance(prompt, str):
-            steps = text.rpartition(conclude)[0] if conclude in text else text
-            return f"{prompt}{steps.rstrip()}\n{conclude}"
+            return prompt + prompts.concluding(text, self.job.prompting)
+        conclude = prompts.wording_of(self.job.prompting).conclude
         reply = {"role": "assistant", "content": text or "…"}
         return [*prompt, reply, {"role": "user", "content": conclude}]
 
@@ -359,7 +338,8 @@ class _Sitting:
                 "label. Put the label last in the prompt of eval.template={}.",
                 self.spec.template,
             )
-        reply = self.model.write(examples + stem, _OPENING_TOKENS + max(map(len, endings.values())))
+        limit = prompts.OPENING_TOKENS + max(map(len, endings.values()))
+        reply = self.model.write(examples + stem, limit)
         text = (after_thinking(reply.text) or "").lstrip()
         written = [label for label, ending in endings.items() if text.startswith(ending)]
         return _Answer(max(written, key=lambda x: len(endings[x]), default=UNREAD), "generated")

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 _FOLDER = Path(__file__).parents[1] / "conf/columns"
@@ -67,12 +67,17 @@ class Columns(dict[str, str]):
                     return name, ""
         return "", ""
 
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        """So no spelling may be added after the first header is renamed."""
+        return {known: n for n, known in enumerate(self)}
+
     def renamed(self, header: Iterable[str]) -> list[str]:
         """Of several for one column the preferred takes our name, and the rest keep theirs."""
         typed = [*header]
-        names, ranks = [*map(column_name, typed)], {known: n for n, known in enumerate(self)}
+        names = [*map(column_name, typed)]
         known = [
-            (ranks[found], names[place] != self[found], place, self[found])
+            (self._ranks[found], names[place] != self[found], place, self[found])
             for place, one in enumerate(typed)
             if (found := self._parts(one)[0]) in self
         ]

@@ -38,6 +38,10 @@ _HEADER_WITHIN_ROWS, _HEADER_WITHIN_CHARS = 20, 2**14
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
+class NoHeader(BadInput):
+    """No line names the required columns. A reader may try others."""
+
+
 def table_suffix(path: Path) -> str:
     """In lower case, and of what is inside a `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
@@ -139,9 +143,11 @@ class _Table:
         self.audit.bad_row(error)
         next(self._numbers)
 
-    def _no_header(self) -> BadInput:
-        columns = ", ".join(self.required)
-        return BadInput("{} has no header with the columns {}. Add one.", self.path, columns)
+    def _no_header(self) -> NoHeader:
+        message = tr(
+            "{} has no header with the columns {}. Add one.", self.path, ", ".join(self.required)
+        )
+        return NoHeader("{}", message)
 
     def of_records(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         for where, record in records:

@@ -1,7 +1,11 @@
+import json
+
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from seatrial.evaluation.job import Prompting, Question, Subject
-from seatrial.evaluation.prompts import cloze_of, letter_prompt, stated_letter
+from seatrial.evaluation.prompts import cloze_of, letter_prompt, stated_letter, written_out
+from seatrial.model.tokenizer import tokenizer_in
 
 
 def question(text, answer="B"):
@@ -76,3 +80,20 @@ def test_a_rotation_keeps_the_right_option_right(by):
 )
 def test_an_option_fills_a_final_blank_and_otherwise_answers(text, prompt):
     assert cloze_of(question(text), prompting())[0] == prompt
+
+
+@pytest.mark.parametrize("named", ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizerFast"])
+def test_a_folder_is_tokenised_as_its_file_says_and_on_any_day(tmp_path, named):
+    text, own = "共 2024 个①②，cafe\u0301", Tokenizer(models.BPE())
+    own.pre_tokenizer, own.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    own.train_from_iterator([text], trainers.BpeTrainer(special_tokens=["<|endoftext|>"]))
+    own.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), own.pre_tokenizer])
+    own.save(str(tmp_path / "tokenizer.json"))
+    config = {"tokenizer_class": named, "chat_template": "{{ strftime_now('%d %b %Y') }}"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer = tokenizer_in(tmp_path)
+    tokenizer.save_pretrained(tmp_path / "saved")
+    for one in (tokenizer, tokenizer_in(tmp_path / "saved")):
+        assert one.encode(text, add_special_tokens=False) == own.encode(text).ids
+        assert one.decode(own.encode(text).ids) == text
+    assert written_out(tokenizer, "", [{"role": "user", "content": "?"}]) == "26 Jul 2024"

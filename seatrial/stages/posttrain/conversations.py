@@ -5,6 +5,7 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,7 +16,7 @@ from seatrial.core.messages import tr
 from seatrial.evaluation.prompts import Message
 from seatrial.files.audit import Audit
 from seatrial.files.names import columns_of
-from seatrial.files.tables import Row, note_unused, read_table, table_suffix
+from seatrial.files.tables import NoHeader, Row, note_unused, read_table, table_suffix
 from seatrial.stages.posttrain.layouts import RowReader
 from seatrial.stages.posttrain.ratings import judged, winners_in
 from seatrial.stages.posttrain.trees import is_tree, rows_of_trees
@@ -119,12 +120,9 @@ def taken_evenly(rows: Sequence[_Read], limit: int | None) -> list[_Read]:
 
 def _rows(path: Path, as_ranks: bool, audit: Audit) -> list[Row]:
     for column in _OPENING_COLUMNS:
-        try:
+        with suppress(NoHeader):
             rows = read_table(path, [column], columns_of("conversations"), audit=audit)
             break
-        except BadInput as error:
-            if "has no header with" not in str(error):
-                raise
     else:
         raise BadInput(
             "{} has no header with `instruction`, `messages` or `chosen`. Add one.", path

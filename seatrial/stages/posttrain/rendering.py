@@ -14,24 +14,13 @@ import jinja2
 from seatrial.core.errors import BadInput, first_line
 from seatrial.core.messages import tr
 from seatrial.core.text import NotText, read_text
-from seatrial.evaluation.prompts import Message
+from seatrial.evaluation.prompts import FENCE, Message, tells_the_date, templated
 
 FIX = tr("Give another as posttrain.template.")
-# Noncharacters. One fences the names of control tokens in a turn's own text, and one marks a place.
-_FENCE, _MARK = "\ufdd0", "\ufdd1"
+# A noncharacter, which marks a place.
+_MARK = "\ufdd1"
 STAND_IN = f"{_MARK}reply{_MARK}"
 
-DATE = "2024-07-26"
-"""What a template is told that today is. It is Llama 3.1's own default."""
-_DATE_PARTS = {"F": DATE, "Y": "2024", "y": "24", "m": "07", "-m": "7", "B": "July", "b": "Jul"}
-_DATE_PARTS |= {"d": "26", "-d": "26", "e": "26", "A": "Friday", "a": "Fri", "Z": "UTC"}
-_DATE_PARTS |= {"H": "00", "I": "12", "p": "AM", "M": "00", "S": "00", "T": "00:00:00"}
-# transformers passes no functions to a template, so its clock is shadowed by a macro.
-_STOPPED_CLOCK = (
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(f"|replace('%{code}', '{part}')" for code, part in _DATE_PARTS.items())
-    + " }}{% endmacro %}"
-)
 _THINK, _END_THINK = "<think>", "</think>"
 _EMPTY_THINKING = re.compile(r"(?:<think>\s*(?:</think>\s*)?|</think>\s*)\Z")
 _TAGS_OF_REPLIES = {_THINK, _END_THINK, "<tool_call>", "</tool_call>"}
@@ -68,7 +57,7 @@ class Template:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._controls = tokenizer, re.compile("(?!)")
-        self.tells_the_date = "strftime_now" in str(tokenizer.chat_template)
+        self.tells_the_date = tells_the_date(tokenizer.chat_template)
         asked, answered = (
             {"role": role, "content": f"{role}0451"} for role in ("user", "assistant")
         )
@@ -98,7 +87,7 @@ class Template:
     def tokens(self, written: str) -> list[int]:
         return [
             token
-            for place, piece in enumerate(written.split(_FENCE))
+            for place, piece in enumerate(written.split(FENCE))
             if piece
             for token in self._tokenizer.encode(
                 piece, add_special_tokens=False, split_special_tokens=place % 2 == 1, verbose=False
@@ -169,23 +158,14 @@ class Template:
         def fenced(found: re.Match[str]) -> str:
             name = found[0]  # one that is not special stays text only if it is encoded in two
             return (
-                _FENCE
-                + (name if name in self._special else name[0] + 2 * _FENCE + name[1:])
-                + _FENCE
+                FENCE + (name if name in self._special else name[0] + 2 * FENCE + name[1:]) + FENCE
             )
 
-        return self._controls.sub(fenced, text.replace(_FENCE, ""))
+        return self._controls.sub(fenced, text.replace(FENCE, ""))
 
     def _applied(self, turns: Sequence[dict[str, Any]], tools: list[Any] | None) -> str:
         try:
-            source = self._tokenizer.get_chat_template(None, tools)
-            return self._tokenizer.apply_chat_template(
-                turns,
-                tools=tools,
-                chat_template=_STOPPED_CLOCK * self.tells_the_date + source,
-                tokenize=False,
-                add_generation_prompt=turns[-1]["role"] != "assistant",
-            )
+            return templated(self._tokenizer, turns, tools)
         except Exception as error:  # whatever the template raises
             raise BadInput("The chat template fails: {}. {}", first_line(error), FIX) from None
 
@@ -199,7 +179,7 @@ def reasoning_of(reply: str) -> tuple[str, str]:
 
 
 def squeezed(text: str) -> str:
-    return "".join(text.replace(_FENCE, "").split())
+    return "".join(text.replace(FENCE, "").split())
 
 
 def _forms(turns: Sequence[Message], tools: str) -> Iterator[Form]:

@@ -16,11 +16,11 @@ from pydantic import Field
 from seatrial.core.errors import BadInput, first_line
 from seatrial.core.messages import tr
 from seatrial.core.writing import write_atomically
-from seatrial.evaluation.prompts import Message
+from seatrial.evaluation.prompts import DATE, Message
 from seatrial.files.audit import Audit
+from seatrial.model.tokenizer import tokenizer_in
 from seatrial.stages.posttrain.conversations import Conversation
 from seatrial.stages.posttrain.rendering import (
-    DATE,
     FIX,
     STAND_IN,
     Form,
@@ -60,10 +60,8 @@ class Chat:
     def __init__(
         self, model: Path, template: Path | None, seq_len: int, audit: Audit | None = None
     ) -> None:
-        from transformers import AutoTokenizer  # seconds that a refusal need not wait for
-
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+            self._tokenizer = tokenizer_in(model)
             if not (
                 self._tokenizer.encode("答案A", add_special_tokens=False)
                 and self._tokenizer.eos_token
