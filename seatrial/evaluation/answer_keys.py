@@ -70,6 +70,8 @@ def form_of(
 
 
 def answer_of(draft: Draft, form: KeyForm) -> Letter:
+    if draft.is_letter:
+        return draft.key[0]
     text, marked = _by_text(draft), _by_mark(draft, form.first)
     # `AB` among options that are `AB`, `AC` and so on is one of them.
     prefers_text = form.is_text or (len(marked) > 1 and len(draft.key) == 1)

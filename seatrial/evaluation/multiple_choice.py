@@ -21,7 +21,7 @@ from seatrial.evaluation.questions import drafts_of, identity_of, questions_in
 from seatrial.evaluation.sources import MAPPING_FILE, MAPPING_FILES, split_named, stem_of
 from seatrial.evaluation.spec import EvalSpec
 from seatrial.files.audit import Audit
-from seatrial.files.tables import Row, read_table, table_suffix
+from seatrial.files.tables import NoHeader, Row, read_table, table_suffix
 
 _EXAMPLES_SPLIT = "dev"
 # The fullest first, since a title or a row can have one of these words too.
@@ -136,7 +136,7 @@ def _tables(
                     raise
                 sources.note_unread(error, audit)
                 continue
-            rows = [*_of_split(rows, split, by_sheet)]
+            rows = [*_of_split(rows, split, by_sheet, audit)]
             is_filed = split_named(path.parent.name) in (split_named(spec.split), _EXAMPLES_SPLIT)
             has_sheets = not is_filed and len({row.sheet for row in rows}) > 1
             groups = defaultdict(list)
@@ -160,24 +160,37 @@ def _rows(path: Path, spec: EvalSpec, audit: Audit) -> list[Row]:
         except BadInput as error:
             errors.append(error)
             continue
-        best = (rows, own) if not best or len(rows) > len(best[0]) else best
-        if "left_out/sheets" not in own.entries:  # else another sheet may have another header
+        if not best or len(rows) > len(best[0]) or _is_wrapper(best[0]):
+            best = rows, own
+        # Another sheet may have another header, and so may the records inside an object.
+        if "left_out/sheets" not in own.entries and not _is_wrapper(rows):
             break
     if not best:
-        raise next((one for one in errors if "has no header" not in str(one)), errors[0])
+        raise next((one for one in errors if not isinstance(one, NoHeader)), errors[0])
     if not best[0]:
         raise BadInput("{} has no questions. Add some, or remove the file.", path)
     sources.add_entries(best[1], audit)
     return best[0]
 
 
-def _of_split(rows: Sequence[Row], split: str, by_sheet: bool) -> Iterator[Row]:
-    """Sheets that are named after splits are those, if one of them is the split wanted."""
-    named = {split_named(row.sheet) for row in rows}
-    for row in rows:
-        is_other = split in named and split_named(row.sheet) in sources.USUAL_SPLITS
-        if split_named(row.sheet) == split or not (by_sheet or is_other):
+def _is_wrapper(rows: Sequence[Row]) -> bool:
+    """One object that lists the questions, as GAOKAO's does under `example`."""
+    if len(rows) != 1 or "question" in rows[0].cells:
+        return False
+    return any(
+        isinstance(x, list) and x and isinstance(x[0], dict) for x in rows[0].nested.values()
+    )
+
+
+def _of_split(rows: Sequence[Row], split: str, by_sheet: bool, audit: Audit) -> Iterator[Row]:
+    """A `split` column or a sheet's name tells the splits apart, if one is the split wanted."""
+    names = [split_named(row.cells.get("split", "").strip() or row.sheet) for row in rows]
+    is_named = split in names
+    for row, name in zip(rows, names, strict=True):
+        if name == split or not (by_sheet or (is_named and name in sources.USUAL_SPLITS)):
             yield row
+        elif "split" in row.cells and not by_sheet:
+            audit.note("left_out", "other_splits", tr("rows of another split"), row.where)
 
 
 def _own_subject(row: Row, of_file: str, has_sheets: bool) -> str:

@@ -4,7 +4,6 @@ import random
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -13,7 +12,7 @@ from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
 from seatrial.evaluation.job import ALL_LETTERS, LETTERS
 from seatrial.files.audit import Audit
-from seatrial.files.names import Columns, column_name, columns_of
+from seatrial.files.names import Columns, columns_of
 from seatrial.files.tables import Row, as_typed
 
 _LOWER = [letter.lower() for letter in ALL_LETTERS]
@@ -24,11 +23,17 @@ _SURELY_OPTIONS = _LOWER[:10]
 
 _LETTER = "[A-Za-zＡ-Ｚａ-ｚ]"
 _LABEL = re.compile(
-    rf"(?:([(（\[【])\s?({_LETTER})\s?[)）\]】][.．、]?|({_LETTER})([.．、:：)）]))[ \t　]*"
+    rf"(?:([(（\[【])\s?({_LETTER})\s?[)）\]】][.．、]?|({_LETTER})([.．、:：)）]| \)))[ \t　]*"
 )
 _LABEL_IN_TEXT = re.compile(rf"(?<![A-Za-z_\\$]){_LABEL.pattern}")
 _ONLY_LETTERS = re.compile(rf"{_LETTER}(?:\W+{_LETTER})*\W*")
-_CUE_AT_END = re.compile(rf"\s(?:【?(?:正确|参考)?答案[:：】]|Answer:)\s*({_LETTER}{{0,26}})\s*\Z")
+_CUE_AT_END = re.compile(
+    rf"\s(?:【?(?:正确|参考)?答案[:：】]|Answer:)\s{{0,9}}({_LETTER}{{0,26}})[.。]?\s*"
+    r"(?:\Z|【?(?:答案)?解析[:：】].*|Explanation:.*)",
+    re.DOTALL,
+)
+_LOOSE_LABEL = re.compile(r"([A-Z])[ \t　-]+(\S.*)")
+_FLAG_KEYS = ("correct", "is_correct", "isCorrect")
 _MOST_STARTS = 20
 _TEXT_KEYS, _LABEL_KEYS = ("text", "value", "content", "choices"), ("label", "key", "id", "labels")
 
@@ -63,19 +68,14 @@ class Draft:
     """What the file itself calls the options, such as ARC's 1 to 4."""
     counts_from: int | None = None
     """The number of the first option's column, or 0 for a list."""
-
-
-class _ManyColumns(Columns):
-    def renamed(self, header: Iterable[str]) -> list[str]:
-        """Ranking a thousand spellings is slow, and most of what is tried is no header."""
-        typed = [*header]
-        return super().renamed(typed) if any(map(self.ours, typed)) else [*map(column_name, typed)]
+    is_letter: bool = False
+    """Its key is known to be a letter, whatever the options' texts are."""
 
 
 @cache
 def exam_columns() -> Columns:
     """With each `#` spelt out, as a letter and as a number."""
-    columns = _ManyColumns()
+    columns = Columns()
     marks = {**{x: x for x in (*_LOWER, *_NUMBERS)}, **_CHINESE_NUMBERS}
     for name, ours in columns_of("exam").items():
         for typed, mark in marks.items() if "#" in name else [("", "")]:
@@ -162,7 +162,25 @@ def draft_of(fields: Fields, audit: Audit) -> Draft:
         audit.note(
             "guessed", "empty_options", tr("questions asked with an empty option"), row.where
         )
-    return _without_labels(draft, audit)
+    return _by_both_keys(_without_labels(draft, audit), audit)
+
+
+def _by_both_keys(draft: Draft, audit: Audit) -> Draft:
+    """MedQA's `answer` is a text, even if it is `C`, as its `answer_idx` shows."""
+    for name in _names_for("answer", (*draft.row.cells,))[1:] if len(draft.key) == 1 else ():
+        other, key = draft.row.cells[name].strip(), draft.key[0]
+        if other in ALL_LETTERS[: len(draft.options)]:
+            if draft.options[ALL_LETTERS.index(other)].strip() == key:
+                return replace(draft, key=[other], is_letter=True)
+        elif not (other.isdigit() and name.startswith("answer")):
+            continue
+        place = ALL_LETTERS.index(key) if key in ALL_LETTERS else None
+        if place is not None and other not in (key, str(place), str(place + 1)):
+            what = tr("questions with two answers that disagree, of which the first was used")
+            audit.note(
+                "guessed", "two_answers", what, tr("{}: {}", draft.row.where, f"{key}, {other}")
+            )
+    return draft
 
 
 def _key(fields: Fields) -> list[str]:
@@ -198,6 +216,9 @@ def _of_structure(draft: Draft, given: Any) -> Draft:
     elif all(isinstance(one, dict) for one in given):
         labels = [under(one, _LABEL_KEYS) for one in given]
         texts = [under(one, _TEXT_KEYS) for one in given]
+        flags = zip(ALL_LETTERS, (under(one, _FLAG_KEYS) for one in given), strict=False)
+        key = [letter for letter, flag in flags if flag == 1 or truth_of(str(flag))]
+        draft = replace(draft, key=draft.key or key)
     else:
         labels, texts = [], given
     names = [folded(as_typed(one)) for one in labels if one is not None]
@@ -240,8 +261,15 @@ def _of_columns(draft: Draft, fields: Fields, audit: Audit) -> Draft:
 def _of_cell(draft: Draft, cell: str, audit: Audit) -> Draft:
     before, options = _split_at_labels(cell)
     if not options or before.strip():
-        mark = next((mark for mark in "\n|" if mark in cell.strip()), "\n")
+        mark = next((mark for mark in ("\n", "$;$", "|") if mark in cell.strip()), "\n")
         options = [one.strip() for one in cell.strip().split(mark)]
+        if mark == "|" and not all(options[:-1]):  # as in |x|
+            return draft
+        loose = [x for one in options if (x := _LOOSE_LABEL.fullmatch(one))]
+        if [x[1].lower() for x in loose] == _LOWER[: len(options)] and len(
+            {x[2] for x in loose}
+        ) > 2:
+            options = [x[2] for x in loose]  # CMExam's `A 甲`, but not `A 型`, `B 型`
         what = tr("options that were told apart by lines or bars")
         audit.note("guessed", "split_options", what, tr("{}: {}", draft.row.where, options))
     return replace(draft, options=options)
@@ -257,8 +285,10 @@ def _without_option_columns(draft: Draft, fields: Fields, audit: Audit) -> Draft
         audit.note("changed", "shuffled_options", what, where)
         key = [ALL_LETTERS[order.index(0)]]
         return replace(draft, options=[options[n] for n in order], key=key)
-    cue = _CUE_AT_END.search(draft.text[-80:])
+    cue = next(reversed([*_CUE_AT_END.finditer(draft.text)]), None)
     stem, options = _split_at_labels(draft.text.removesuffix(cue[0] if cue else ""))
+    if len(draft.key) > 1 and len(_split_at_labels(stem)[1]) == len(options) > 0:
+        raise BadInput("{} holds several questions. Give each a row of its own.", where)
     if options and stem.strip():
         what = tr("questions whose options were taken from their text")
         audit.note("guessed", "inline_options", what, tr("{}: {}", where, options))
@@ -296,7 +326,8 @@ def _split_at_labels(text: str) -> tuple[str, list[str]]:
         return text, []
     ends = [label.start() for label in run[1:]] + [len(text)]
     options = [
-        text[x.end() : end].strip().rstrip("|;；").strip() for x, end in zip(run, ends, strict=True)
+        text[x.end() : end].strip().rstrip("|;；").removesuffix(" ,").strip()
+        for x, end in zip(run, ends, strict=True)
     ]
     # A label that comes after the last, out of turn, shows that one was missed.
     later = {_style_and_letter(x) for x in _LABEL_IN_TEXT.finditer(options[-1])}

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
+from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
 from seatrial.evaluation.answer_keys import answer_of, form_of, has_answers
 from seatrial.evaluation.job import Question
@@ -10,10 +12,11 @@ from seatrial.evaluation.options import Draft, Fields, draft_of, folded
 from seatrial.files.audit import Audit
 from seatrial.files.tables import Row, note_unused
 
-_SEVERAL = re.compile(
-    r"多[项項]?[选選]|不定[项項]|multi(ple)?[ _-]?(answer|select|response)|^multi$"
-)
+_SEVERAL = re.compile(r"多[项項]?[选選]|不定[项項]|multi(ple)?[ _-]?(answer|select|response)")
 _ONE = re.compile(r"[单單][项項]?[选選]|判断|single")
+_NO_CHOICE = re.compile(r"(填空|[简簡问問]答|[论論]述|排序|[连連][线線]|匹配)[题題]?")
+# A blank that has been filled in, but not as in P(A).
+_FILLED_BLANK = re.compile(r"(?<![A-Za-z0-9][(（])(?<=[(（])\s{0,9}([A-J]{1,10})\s{0,9}(?=[)）])")
 
 
 def drafts_of(rows: Sequence[Row], audit: Audit) -> list[Draft]:
@@ -22,11 +25,35 @@ def drafts_of(rows: Sequence[Row], audit: Audit) -> list[Draft]:
         fields = Fields(row, used)
         with audit.row():
             fields.text("passage")
+            if _NO_CHOICE.fullmatch(
+                kind := row.cells.get(fields.name_of("type") or "type", "").strip()
+            ):
+                raise BadInput(
+                    "{} is of the type {}, which is not multiple choice. Remove it.",
+                    row.where,
+                    kind,
+                )
             drafts.append(draft_of(fields, audit))
-        for ours in ("id", "subject", "category", "type", "explanation", "about"):
+        for ours in ("id", "subject", "category", "split", "type", "explanation", "about"):
             fields.pass_over(ours)
     note_unused((one.row for one in drafts), used, audit)
-    return drafts
+    return _without_shown_keys(drafts, audit)
+
+
+def _without_shown_keys(drafts: list[Draft], audit: Audit) -> list[Draft]:
+    """A teacher's copy has each answer in its question's brackets. A few may be chance."""
+    shown = {}
+    for n, draft in enumerate(drafts):
+        blanks, key = _FILLED_BLANK.findall(draft.text), re.sub(r"\W", "", "".join(draft.key))
+        if len(blanks) == 1 and key.upper() in ("", blanks[0]):
+            shown[n] = replace(draft, text=_FILLED_BLANK.sub(" ", draft.text), key=blanks)
+    if len(shown) <= max(1, len(drafts) // 2):
+        return drafts
+    first, what = drafts[min(shown)], tr("answers taken out of their question's brackets")
+    audit.note(
+        "changed", "shown_answers", what, tr("{}: {}", first.row.where, first.text), len(shown)
+    )
+    return [shown.get(n, draft) for n, draft in enumerate(drafts)]
 
 
 def identity_of(question: Question) -> tuple[str, ...]:

@@ -10,8 +10,18 @@ THINK_MARKS = {
     "<seed:think>": "</seed:think>",
     "[THINK]": "[/THINK]",
     "◁think▷": "◁/think▷",
+    "<thought>": "</thought>",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|channel>": "<channel|>",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
 }
 _THINK_MARK = re.compile("|".join(map(re.escape, [*THINK_MARKS, *THINK_MARKS.values()])))
+
+# What is left of gpt-oss's mark when special tokens are not shown.
+_BARE_FINAL = "assistantfinal"
+_SIMPLIFIED = str.maketrans(
+    "選確應該為項錯對終擇當與題結還設認", "选确应该为项错对终择当与题结还设认"
+)
 
 _STATEMENT_CHARS, _CLAUSE_CHARS = 300, 40
 _TEX_STYLE = re.compile(r"\\(?:text|math)(?:bf|rm|it|sf)?(?![a-z])|\\[()\[\],;! ]")
@@ -35,6 +45,14 @@ _JOINED = re.compile(r"项? ?(?:(或者?|还是|/|,? ?or\b)|,? ?and\b|[,、;&和
 # What may follow a letter. After anything else it is the article, the pronoun, or as in B超.
 _AFTER_A_LETTER = re.compile(
     r"$|[^\w ]| (?![a-z])| (?:and|or|because|since|as)\b|项|选项|[和与及或还]"
+    r"|[两三四五]个?选?项|[都均](?:正确|对|符合)"
+)
+# As in `答案是B，C项偷换概念`, where the later letter opens a clause of its own.
+_RUNS_ON = re.compile(r"选?项(?![都均是]?(?:正确|对|符合)|因为|[和与及或])\w")
+_AN_ASIDE = re.compile(
+    r"(?:(?:如果|假如|若)[^。\n]*[则就那]|\bif\b[^.\n]*,|同学|学生|考生|容易"
+    r"|\b(?:students|people|many|might)\b)[^,.;。\n]*$",
+    re.IGNORECASE,
 )
 _ENDS_A_LINE = re.compile(r"\W*$|[.。:,!]| (?![a-z])")
 _AFTER_THE_FIRST = re.compile(r"正确|因为|是|吧|了|最| (?:is|which|given|based|here|for|with)\b")
@@ -51,7 +69,8 @@ _TAKEN_BACK = re.compile(
 )
 _BOLD = re.compile(r"\*\*\(?([A-Z])(?:\)?\.?|[.)、] ?[^*\n]{1,200})\*\*")
 _CALLED_RIGHT = re.compile(
-    r"(?<![A-Za-z])([A-Z])[)*]{0,3}(?:选?项)? ?(?:[是为]?正确|is (?:the )?(?:correct|right|best)\b)"
+    r"(?<![A-Za-z])([A-Z])[)*]{0,3}(?:选?项)? ?"
+    r"(?:[是为]?正确|当选|is (?:the )?(?:correct|right|best)\b)"
 )
 _DENIED = re.compile(r"不|错|排除|并非|\b(?:not|wrong|incorrect)\b|n't|\?")
 _LISTED = re.compile(r"^[-*( ]*([A-Z])[.)、:]", re.MULTILINE)
@@ -70,7 +89,7 @@ def after_thinking(reply: str, began_thinking: bool = False) -> str | None:
     """None if the thinking never ends. A chat template may have opened the block."""
     if open_block(reply) or (began_thinking and not has_block(reply)):
         return None
-    return _THINK_MARK.split(reply)[-1]
+    return _THINK_MARK.split(reply)[-1].rpartition(_BARE_FINAL)[2]
 
 
 def stated_answer(
@@ -89,16 +108,22 @@ def stated_answer(
 
 
 def _plain(text: str) -> str:
-    return _TEX_STYLE.sub("", unicodedata.normalize("NFKC", text))
+    return _TEX_STYLE.sub("", unicodedata.normalize("NFKC", text)).translate(_SIMPLIFIED)
+
+
+def _before(text: str, found: re.Match[str], chars: int) -> str:
+    return text[max(0, found.start() - chars) : found.start()]
 
 
 def _statements(text: str, letters: Sequence[str], options: Sequence[str]) -> Iterator[str]:
     """Each answer that is announced as one, in order. A hedge is empty."""
     has_any = False
     for cue in _CUE.finditer(text):
-        is_supposed = _SUPPOSED.search(text[max(0, cue.start() - _CLAUSE_CHARS) : cue.start()])
         found = _answer_in(text[cue.end() : cue.end() + _STATEMENT_CHARS], letters, options)
-        if found is not None and not is_supposed:
+        if found is None or _SUPPOSED.search(_before(text, cue, _CLAUSE_CHARS)):
+            continue
+        # What others choose, or what another question would give, corrects no answer.
+        if not (has_any and _AN_ASIDE.search(_before(text, cue, 2 * _CLAUSE_CHARS))):
             has_any = True
             yield found
     last_line = text.rpartition("\n")[2]
@@ -119,7 +144,7 @@ def _mentions(text: str, letters: Sequence[str], options: Sequence[str]) -> Iter
         found |= {_answer_in(x[:_STATEMENT_CHARS], letters, options, True) for x in lines[-1:]}
     for clause in re.split(r"[,。;!\n]", text):
         for mention in (*_BOLD.finditer(clause), *_CALLED_RIGHT.finditer(clause)):
-            before = clause[max(0, mention.start() - _CLAUSE_CHARS) : mention.start()]
+            before = _before(clause, mention, _CLAUSE_CHARS)
             beside = before[-8:] + clause[mention.end() : mention.end() + 16]
             if not (_DENIED.search(beside) or _SUPPOSED.search(before)):
                 found.add(mention[1])
@@ -134,6 +159,7 @@ def _answer_in(
     opening = _OPENING.match(text)
     start = at = opening.end() if opening else 0
     found, end, is_hedged, is_or = "", start, False, False
+    before_comma, runs_on = None, False
     while group := _GROUP.match(text, at):
         run, rest = group[1].upper(), text[group.end() :]
         if len(run) > 1 and not (set(run) <= set(letters) and len(set(run)) == len(run)):
@@ -145,11 +171,19 @@ def _answer_in(
             is_word = run in "AI" or not rest.startswith(" ")
             is_letter = is_letter or not is_word or _AFTER_THE_FIRST.match(rest)
         if not is_letter or (group[1].islower() and not group[2] and rest[:1] not in ".。,\n"):
+            runs_on = run in tuple(letters) and group[1].isupper()
             break
+        runs_on = bool(found and _RUNS_ON.match(rest))
         found, end, is_hedged = found + run, group.end(), is_hedged or is_or
         if not (joined := _JOINED.match(text, end)) or joined.end() == end:
             break
         at, is_or = joined.end(), bool(joined[1])
+        if not is_or and ("," in joined[0] or joined[0] == " ") and _GROUP.match(text, at):
+            before_comma = found, end, is_hedged
+    if runs_on and before_comma:
+        found, end, is_hedged = before_comma
+    elif runs_on and len(found) > 1:  # as in `选择A、B、C、D中的一个`
+        return None
     if len(found) != 1 and (spelt := _spelt_out(text, start, options)) is not None:
         return letters[spelt]
     if not found or _TAKEN_BACK.match(text, end):

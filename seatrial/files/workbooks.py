@@ -8,6 +8,8 @@ import zipfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from decimal import ROUND_HALF_UP, Decimal, localcontext
+from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import iterparse
@@ -19,6 +21,7 @@ from seatrial.files.rows import Line
 
 XLS_MAGIC, ZIP_MAGIC = b"\xd0\xcf\x11\xe0", b"PK\x03\x04"
 _PLAIN_FORMAT = re.compile(r'(#,##)?(0+)(?:\.(0+))?(%?)(?:"([^"]*)"|\\(\w))?')
+_FRACTION_FORMAT = re.compile(r"([#0]\\? )?\?+/(\?{1,4})")
 _ERRORS = ("#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 _UNCOMPUTED = object()
 
@@ -197,9 +200,16 @@ def _shown(value: Any, number_format: str) -> str:
         return str(value).upper()
     if not isinstance(value, int | float):
         return _held(value, number_format)
+    if form := _FRACTION_FORMAT.fullmatch(number_format):  # a spreadsheet's own, for a typed 1/3
+        size = Fraction(f"{abs(value):.15g}").limit_denominator(10 ** len(form[2]) - 1)
+        ones, part = divmod(size, 1) if form[1] else (0, size)
+        return "-" * (value < 0) + (" ".join(str(x) for x in (ones, part) if x) or "0")
     if not (form := _PLAIN_FORMAT.fullmatch(number_format.rstrip("_ )"))):
         return str(value) if isinstance(value, int) else f"{value:.15g}"
     grouped, whole, decimals, percent, *unit = form.groups(default="")
     width = len(whole) + len(decimals) + bool(decimals)
-    digits = f"{value * (100 if percent else 1):0{width}{',' * bool(grouped)}.{len(decimals)}f}"
+    with localcontext() as context:
+        context.rounding = ROUND_HALF_UP  # as spreadsheets do, where Python would show 2.5 as 2
+        number = Decimal(f"{value * (100 if percent else 1):.15g}")
+        digits = f"{number:0{width}{',' * bool(grouped)}.{len(decimals)}f}"
     return digits + percent + "".join(unit)

@@ -75,6 +75,11 @@ FORMS = [
     ({"选项": "A．长江 B．黄河 C．淮河 D．珠江", "答案": "选项B"}, None),
     ({"选项": "|".join(RIVERS), "答案": "B"}, "guessed/split_options"),
     ({"question": "哪条？\n" + "\n".join(LABELLED) + "\n答案：B"}, "guessed/inline_options"),
+    ({"question": f"哪条？\n{' '.join(LABELLED)}\n答案：B\n解析：它黄"}, "guessed/inline_options"),
+    ({"Options": "A 长江\nB 黄河\nC 淮河\nD 珠江", "Answer": "B"}, "guessed/split_options"),
+    ({"options": "a ) 长江 , b ) 黄河 , c ) 淮河 , d ) 珠江", "correct": "b"}, None),
+    ({"choice": [{"text": x, "correct": x == "黄河"} for x in RIVERS]}, None),
+    ({"options": RIVERS, "answer": "B", "answer_index": 3}, "guessed/two_answers"),
     ({**LETTERED, "answer": "B", "image": "map.png"}, "left_out/columns"),
 ]
 
@@ -86,6 +91,46 @@ def test_each_form_is_the_same_question(read, name, written, record, noted):
     (one,) = subject.questions
     assert (one.text, [x.strip() for x in one.options], one.answer) == ("哪条？", RIVERS, "B")
     assert counts == ({noted: 1} if noted else {})
+
+
+def test_a_letter_column_shows_that_the_answer_is_a_text(read):
+    record = {"question": "哪型？", "options": [*"BCA"], "answer": "C", "answer_idx": "B"}
+    (subject,), counts = read({"s.jsonl": lines(record | {"choice_type": "multi"})})
+    assert ([(x.answer, x.several) for x in subject.questions], counts) == ([("B", False)], {})
+
+
+@pytest.mark.parametrize("key", ["example", "questions"])
+def test_an_object_may_list_the_questions(read, key):
+    asked = "哪条？\n" + " ".join(LABELLED)
+    records = [{"question": asked * n, "answer": [*"BC"[:n]]} for n in (1, 2)]
+    (subject,), counts = read({"s.json": json.dumps({key: records})})
+    assert ([x.answer for x in subject.questions], counts["left_out/bad_rows"]) == (["B"], 1)
+
+
+@pytest.mark.parametrize("is_keyed", [True, False])
+def test_answers_in_brackets_are_not_shown_to_the_model(read, is_keyed):
+    rows = [{"题目": f"P(A)是（ {x} ）", **LETTERED, "答案": x * is_keyed} for x in "BC"]
+    (subject,), counts = read({"s.csv": table(*rows)})
+    assert [(x.text, x.answer) for x in subject.questions] == [("P(A)是（ ）", x) for x in "BC"]
+    assert counts == {"changed/shown_answers": 2}
+
+
+def test_other_splits_and_other_types_are_not_asked(read):
+    rows = [("val", "单选题", "A"), ("train", "单选题", "B"), ("val", "排序题", "BADC")]
+    records = [{"题目": "问", **LETTERED, "split": x, "题型": y, "答案": z} for x, y, z in rows]
+    (subject,), counts = read({"s.csv": table(*records)})
+    assert [one.answer for one in subject.questions] == ["A"]
+    assert counts == {"left_out/other_splits": 1, "left_out/bad_rows": 1}
+
+
+def test_a_workbooks_numbers_are_as_it_shows_them(read):
+    (book := openpyxl.Workbook()).active.append(["question", "answer", *"ABCD"])
+    book.active.append(["几？", "A", 1 / 3, -1.5, 2.5, 0.125])
+    for cell, form in zip(book.active[2][2:], ["# ?/?", "# ??/??", "0", "0.00"], strict=True):
+        cell.number_format = form
+    book.save(file := io.BytesIO())
+    (one,) = read({"s.xlsx": file.getvalue()})[0][0].questions
+    assert one.options == ("1/3", "-1 1/2", "3", "0.13")
 
 
 def test_arcs_first_form_has_the_options_inside_the_question(read):
