@@ -21,7 +21,8 @@ _ENDINGS: dict[str, Trouble | None] = {
 _TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|maximum (?:model|input ids|allowed) length"
     r"|(?:prompt|input|messages?)\b[^.]{0,60}\btoo (?:long|large)|range of input length"
-    r"|(?:token|prompt|input|messages?) len(?:gth)?\b[^.]{0,60}\b(?:must|exceed|cannot|larger)"
+    r"|(?:token|prompt|input|messages?) (?:len|length|count)\b"
+    r"[^.]{0,60}\b(?:must|exceed|cannot|larger)"
     r"|messages len not in|max_new_tokens` must be <=|exceeded model token limit|超长|超过最大长度",
     re.IGNORECASE,
 )

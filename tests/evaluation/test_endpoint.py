@@ -50,6 +50,7 @@ UNUSABLE = [
     ("too_long", (400, error("request exceeds it", type="exceed_context_size_error"))),
     ("too_long", (500, error("The request exceeds the available context size."))),
     ("too_long", (424, {"error": "This model's maximum input ids length cannot be greater"})),
+    ("too_long", (400, error("The input token count (9) exceeds the maximum allowed (8)."))),
     ("too_long", (413, b"<html><title>413 Request Entity Too Large</title></html>")),
 ]
 
