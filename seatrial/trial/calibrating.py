@@ -1,9 +1,11 @@
 """The timings that correct a request's plan: taken now, or those of earlier runs and logs."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 from pydantic import ValidationError
 
@@ -24,6 +26,7 @@ from seatrial.stages.plan.machine import Machine
 from seatrial.stages.plan.probing import Bench, probes_for, time_probes
 from seatrial.stages.plan.trainers import interleaves, usual_settings
 from seatrial.stages.plan.workload import Workload
+from seatrial.stages.train.points import timings_in
 from seatrial.stages.verdict.evidence import busy, steps_gap, timing_conflict
 from seatrial.stages.verdict.imported_terms import unknown_of_speed, workload_in
 from seatrial.stages.verdict.reliability import unsound_devices
@@ -33,6 +36,8 @@ from seatrial.trial.spec import Request
 # A trial times its model if that is planned to train for so long, and spends at most this share.
 _WORTH_SECONDS, _OF_THE_RUN = 15, 0.2
 _NODES = 2
+# A much narrower model waits for its kernels' launches, and says nothing of the arithmetic.
+_MOST_TIMES_WIDER = 4
 _TABLE = "calibration.csv"
 
 
@@ -51,6 +56,8 @@ def calibrate(
     timings = [_timing_of(run, first) for run in runs]
     if bench := _bench(request, first, steps):
         timings += _measured(first, bench, out, sink, is_asked=steps is None)
+    if steps is not None and not timings:
+        timings = _of_small_runs(request, first.load, out.parent)
     if not timings:
         return None
     machine = calibrated(machine, timings)
@@ -71,6 +78,23 @@ def calibrate(
     sink(Notice(text))
     found = Findings({"plan/timings": len(timings)}, files={"plan/calibration": table})
     return Calibration(machine, timings, found)
+
+
+def _of_small_runs(request: Request, planned: Workload, trial: Path) -> list[Timed]:
+    """The widest runs that this trial's sweep and pilots trained, if near the full size."""
+    spec = request.spec
+    found = [one for stage in ("scaling", "pilot") for one in timings_in(trial / stage)]
+    widest = max((one.shape.hidden for one in found), default=0)
+    is_wanted = spec.calibration.measure is not False and not spec.cluster.capabilities.emulates
+    if not (is_wanted and widest * _MOST_TIMES_WIDER >= planned.shape.hidden):
+        return []
+    alike = defaultdict(list)
+    for one in (one for one in found if one.shape.hidden == widest):
+        sizes = {key: vars(one)[key] for key in ("shape", "seq_len", "global_batch", "micro_batch")}
+        layout = Layout(dp=one.ranks).with_usual_overlap(planned.precision, bool(one.sharers))
+        load = replace(planned, **sizes, layout=layout, compiled=one.compiled)
+        alike[load, one.sharers].append(one.step_seconds)
+    return [Timed(load, median(seconds), sharers) for (load, sharers), seconds in alike.items()]
 
 
 def _bench(request: Request, first: Estimate, steps: int | None) -> Bench | None:

@@ -6,16 +6,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Literal
 
 from seatrial.backends.registry import find_hardware, load_backend
 from seatrial.checkpoint.manifest import Trunk
 from seatrial.core.errors import RunFailed
 from seatrial.core.events import Event, Finished, Ready, Step
+from seatrial.core.shape import Shape
 from seatrial.core.spec import Record
 from seatrial.core.store import Store, code_version, key_of
 from seatrial.core.updates import Measured, PointEnded, PointStarted, Progress, Sink
+from seatrial.core.writing import read_record, write_atomically
 from seatrial.distributed.layout import Layout, divisors, largest_divisor
+from seatrial.health.goodput import WARM_UP_STEPS
 from seatrial.launch.spec import Cluster
 from seatrial.launch.supervisor import run_lanes
 from seatrial.stages.data.account import Account
@@ -24,7 +28,8 @@ from seatrial.stages.train.metrics import await_exam, curve_metrics, exam_scores
 from seatrial.stages.train.setup import Setup
 from seatrial.training.job import TrainJob, last_stable_step
 
-_POINT_FILE = "point.json"
+_POINT_FILE, _TIMINGS = "point.json", "timings"
+_FEWEST_TIMED_STEPS = 5
 _STEPS_OF_A_CURVE = 100
 _SAVES_A_TRUNK = 4
 _HOW_IT_RUNS = {"name", "tokens", "val_tokens", "layout", "micro_batch", "exam", "trunk"}
@@ -45,6 +50,26 @@ class Point(Record):
     """On the exam, if it was scored."""
     mixes: dict[int, dict[str, float]] = {}
     """By step, if it adjusted the domains' shares."""
+
+
+class PointTiming(Record):
+    """A small run's median step. It stays in the folder of the stage that trained it."""
+
+    format: Literal[1] = 1
+    shape: Shape
+    seq_len: int
+    global_batch: int
+    micro_batch: int
+    ranks: int
+    compiled: bool
+    sharers: int | None
+    """On a CPU, the ranks of all lanes, among which its cores were split."""
+    step_seconds: float
+
+
+def timings_in(stage_folder: Path) -> list[PointTiming]:
+    files = sorted(stage_folder.glob(f"{_TIMINGS}/*.json"))
+    return [one for file in files if (one := read_record(file, PointTiming))]
 
 
 def branched(jobs: Sequence[TrainJob], out: Path, setup: Setup) -> list[TrainJob]:
@@ -78,7 +103,8 @@ def run_points(
         sink(Progress("starting the workers", 0, 0))
         devices = devices_at_hand(setup.cluster, setup.layout, setup.points_devices)
         lanes = share_out(pending, devices)
-        recorder.expect(pending)
+        sharers = devices.a_node if devices.are_cores else None
+        recorder.expect([job for lane in lanes for job in lane], out / _TIMINGS, sharers)
         run_lanes(lanes, setup.cluster, out, recorder.listen, devices.a_node // lanes[0][0].ranks)
     if missing := {job.name for job in jobs} - recorder.points.keys():
         raise RunFailed("The worker ended without finishing {}. See {}.", min(missing), out)
@@ -127,8 +153,10 @@ class _PointRecorder:
             self._end(job, point, reused=True)
         return bool(folder)
 
-    def expect(self, jobs: Sequence[TrainJob]) -> None:
-        taken = all_steps_taken(jobs)
+    def expect(self, jobs: Sequence[TrainJob], timings: Path, sharers: int | None) -> None:
+        """`jobs` are as their lanes will run them."""
+        self._timings, self._sharers = timings, sharers
+        self._placed, taken = {job.name: job for job in jobs}, all_steps_taken(jobs)
         self._total = sum(effort_of(job) * taken[job.name] for job in jobs)
 
     def listen(self, event: Event) -> None:
@@ -146,9 +174,25 @@ class _PointRecorder:
             case Finished():
                 if self._is_remote and event.status == "ok":
                     await_exam(job, job.steps)  # or the point would be kept without its scores
-                point = _point_of(job, self._histories.pop(job.name))
+                point = _point_of(job, history := self._histories.pop(job.name))
+                self._keep_timing(self._placed[job.name], history)
                 self._store.obtain("points", self._keys[job.name], lambda at: _write(point, at))
                 self._end(job, point, reused=False)
+
+    def _keep_timing(self, job: TrainJob, history: RunHistory) -> None:
+        seconds = [step.seconds for step in history.steps[WARM_UP_STEPS:] if not step.skipped]
+        if len(seconds) >= _FEWEST_TIMED_STEPS and history.ready:
+            timing = PointTiming(
+                shape=job.shape,
+                seq_len=job.seq_len,
+                global_batch=job.global_batch,
+                micro_batch=job.micro_batch,
+                ranks=job.ranks,
+                compiled=history.ready.compiled,
+                sharers=self._sharers,
+                step_seconds=median(seconds),
+            )
+            write_atomically(self._timings / f"{key_of(job.name)}.json", timing.model_dump_json())
 
     def _end(self, job: TrainJob, point: Point, *, reused: bool) -> None:
         self.points[job.name] = point

@@ -3,6 +3,7 @@
 import csv
 import math
 from dataclasses import replace
+from statistics import median
 
 import pytest
 
@@ -12,11 +13,14 @@ from seatrial.backends.profiles import find_profile
 from seatrial.backends.registry import find_hardware
 from seatrial.compose import compose, requests_for
 from seatrial.core.errors import BadInput
+from seatrial.core.events import Step, read_events
 from seatrial.core.results import Result
+from seatrial.core.updates import ignore
 from seatrial.distributed.layout import Layout, check_layout
 from seatrial.flows.dry_run import run_plan
 from seatrial.health.faults import FaultSpec
 from seatrial.launch.spec import Cluster
+from seatrial.stages.data.stage import prepare_data
 from seatrial.stages.plan.calibration import Timed, calibrated, spread_after
 from seatrial.stages.plan.estimate import estimate
 from seatrial.stages.plan.intervals import shipped_uncertainty
@@ -25,7 +29,9 @@ from seatrial.stages.plan.probing import Bench, probes_for
 from seatrial.stages.plan.spec import PlanSpec
 from seatrial.stages.plan.stage import Plan, describe
 from seatrial.stages.plan.workload import Workload
-from seatrial.trial.inputs import possible_shapes
+from seatrial.stages.train.points import run_points
+from seatrial.trial.inputs import possible_shapes, training_setup
+from seatrial.trial.planning import plan_trial
 
 ASSUMED = Machine(find_profile("h100"), "bf16", Efficiency())
 A_NODE = Bench(Cluster(), 8, 90, KernelSpec(), FaultSpec())
@@ -160,3 +166,26 @@ def test_one_real_rank_is_timed_for_a_plan_of_two(tmp_path):
     ratios = [float(row["planned_after"]) / float(row["step_seconds"]) for row in rows]
     assert min(ratios) < 1.05
     assert max(ratios) > 0.95
+
+
+@pytest.mark.slow
+def test_a_trials_own_pilots_correct_its_plan_but_not_those_from_the_store(tmp_path):
+    host = {"is_host": True, "cores": 2, "behaves_like": "cpu", "peak_tflops": {"fp32": 99}}
+    here = {"reported_as": (find_hardware("cpu").name,), "launch_us": 0.1}
+    profile = ASSUMED.profile.model_copy(update=host | here)
+    given = ["data=random", "data.vocab=64", "data.random_tokens=9000", "train.seq_len=16"]
+    (request,) = requests_for("run", [*given, "scaling.devices=1", f"home={tmp_path}"])
+    spec = request.spec
+    setup = training_setup(spec, prepare_data(spec.data, spec.store, tmp_path / "data"), profile)
+    pilot = setup.point("pilot", shape := setup.shape(32), 16 * 4 * 12, 1e-3, 4)
+
+    def plan_after_pilot(out, full):
+        run_points([pilot], setup, spec.store, out / "pilot", "", ignore)
+        return plan_trial(request, setup, full, 10, out / "plan", ignore).findings.metrics
+
+    corrected = plan_after_pilot(tmp_path / "first", shape)
+    steps = [one.seconds for one in read_events(tmp_path / "first/pilot") if isinstance(one, Step)]
+    assert 0.5 < corrected["plan/step_seconds"] / median(steps[3:]) < 2
+    uncorrected = plan_after_pilot(tmp_path / "second", shape)
+    assert uncorrected["plan/step_seconds"] < 0.1 * corrected["plan/step_seconds"]
+    assert "plan/timings" not in plan_after_pilot(tmp_path / "first", setup.shape(256))
