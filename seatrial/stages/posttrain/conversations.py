@@ -50,6 +50,10 @@ class Conversation:
         calls = {"tool_calls": self.calls} if self.calls else {}
         return [*self.prompt, {"role": "assistant", "content": self.reply} | calls]
 
+    @property
+    def asked(self) -> tuple[tuple[Message, ...], str]:
+        return self.prompt, self.tools
+
     def lot(self, seed: int) -> float:
         """Its draw for the held-out split, from the opening question, so that variants agree."""
         opening = next(turn["content"] for turn in self.prompt if turn["role"] == "user")
@@ -72,7 +76,7 @@ class Pair:
 
     @property
     def shares_prompt(self) -> bool:
-        return self.chosen.prompt == self.rejected.prompt
+        return self.chosen.asked == self.rejected.asked
 
 
 def read_instructions(
@@ -84,7 +88,15 @@ def read_instructions(
     def parse(reader: RowReader) -> Conversation:
         return _conversation(reader.where, *reader.instruction())
 
-    return taken_evenly(_parsed(path, _rows(path, False, audit), parse, audit), limit)
+    found = _parsed(path, rows := _rows(path, False, audit), parse, audit)
+    if not any(one.reply or one.calls for one in found):
+        names = [rows[0].typed.get(name, name) for name in (*rows[0].cells, *rows[0].nested)]
+        raise BadInput(
+            "{} has no replies. Of its columns ({}), name the one that holds them `output`.",
+            path,
+            ", ".join(names),
+        )
+    return taken_evenly(found, limit)
 
 
 def read_preferences(
@@ -106,7 +118,7 @@ def read_preferences(
     groups: dict[object, list[Rated]] = defaultdict(list)
     for number, (rated, joins) in enumerate(_parsed(path, rows, parse, audit)):
         for one in rated:
-            groups[json.dumps(one.conversation.prompt) if joins else number].append(one)
+            groups[json.dumps(one.conversation.asked) if joins else number].append(one)
     if not pairs_of(found := taken_evenly([*groups.values()], limit)):
         raise BadInput("{} prefers no reply to another. Add replies of different quality.", path)
     return found

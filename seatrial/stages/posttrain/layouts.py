@@ -1,5 +1,6 @@
 """Makes one conversation of a row's columns, and knows which of them it has used."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,11 @@ class RowReader(TurnReader):
     def asking(self) -> list[str]:
         """The columns that make up the question."""
         return [*filter(self.has, _QUESTION)] or [*filter(self.has, ["user"])]
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether its conversation ends with a reply."""
+        return any(turn["role"] == "assistant" for turn in self._messages()[-1:])
 
     @property
     def unused(self) -> Row:
@@ -72,6 +78,8 @@ class RowReader(TurnReader):
         turns = self._with_header(turns)
         tools = self._tools(reply) or next((x["tools"] for x in turns if "tools" in x), "")
         turns = self.in_order(turns)
+        self._refuse_media(turns)
+        tools = "" if turns and _lists(turns[0], tools) else tools
         return (turns if reply is not None else self.up_to_last_reply(turns)), tools
 
     def instruction(self) -> tuple[list[Message], str]:
@@ -80,9 +88,10 @@ class RowReader(TurnReader):
             x for x in ("output", "outputs", "chosen") if x in self.row.cells | self.row.nested
         ]
         name = next(filter(self.has, names), next(iter(names), None))
+        if name is None and self.has("reasoning") and self.has("content"):
+            name = "content"  # an API's reply, stored as it came
         given = self._messages()
-        is_answered = bool(given) and given[-1]["role"] == "assistant"
-        if name is None or (is_answered and (self._repeats(given) or not self.has(name))):
+        if name is None or (self.is_answered and (self._repeats(given) or not self.has(name))):
             turns, tools = self.conversation(None if given or not self.asking else "")
             for other in names:
                 self._use_if_in(other, turns)
@@ -101,12 +110,19 @@ class RowReader(TurnReader):
             self.used.add("text")  # Alpaca's own file has the whole row there again
         if (
             turns
+            and (turns[-1]["content"] or "tool_calls" in turns[-1])
             and (self.row.cells.get("reasoning", "").strip().lower() or "none") not in _SWITCHES
         ):
             content = with_reasoning(self.row.cells["reasoning"], turns[-1]["content"])
             self.used.add("reasoning")
             turns[-1] = turns[-1] | {"content": content}
         return turns, tools
+
+    def _refuse_media(self, turns: Sequence[Message]) -> None:
+        """LLaVA's form: a tag in a turn, and the file in a column."""
+        for kind in ("image", "audio", "video"):
+            if (self.has(kind) or self.has(f"{kind}s")) and self._is_among(f"<{kind}>", turns):
+                raise ValueError(tr("has a part of the type {!r}. Only text is trained on", kind))
 
     def _messages(self) -> list[Message]:
         name = "messages" if self.has("messages") or self.asking else "text"
@@ -208,6 +224,8 @@ class RowReader(TurnReader):
         return turns
 
     def _is_in_a_side(self, turn: Message) -> bool:
+        if self.has("rejected") and not (self.has("chosen") or self.has("output")):
+            return True  # it is the chosen side
         sides = (self.row.cells.get(name, "") for name in ("chosen", "rejected", "output"))
         return turn["content"].strip() in map(str.strip, sides)
 
@@ -215,6 +233,13 @@ class RowReader(TurnReader):
     def _is_among(text: str, turns: Sequence[Message]) -> bool:
         own = text.replace("\r\n", "\n").strip()
         return any(own in turn["content"] for turn in turns)
+
+
+def _lists(turn: Message, tools: str) -> bool:
+    """Whether it is a system turn with all of these in it, so that a template would repeat them."""
+    listed = turn["content"].partition("<tools>")[2] if turn["role"] == "system" else ""
+    names = (tool["function"]["name"] for tool in json.loads(tools or "[]"))
+    return all(f'{name}"' in listed or f"{name}'" in listed for name in names)
 
 
 def _is_said(one: object) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -26,6 +26,7 @@ _QUALITIES = {
     **dict.fromkeys(("差", "低", "否", "坏", "踩", "不满意"), 0.0),
 }
 _SIDE = re.compile(r"(.*?)([a-h]|\d{1,2})")
+_NAME = re.compile(r"[a-h]|\d{1,2}")
 _WINNERS = ("winner", "chosen", "label")
 _TIE = re.compile(r"tie|draw|equal|same|both|neither|none|平|相同|一样|都")
 
@@ -39,18 +40,31 @@ class Judged:
     """Where the replies are that these can be held against."""
 
 
-def winners_in(rows: Iterable[Row]) -> set[str]:
-    """A whole file shows whether its winners are counted from 0 or from 1."""
-    return {_winner_of(next(filter(None, map(row.cells.get, _WINNERS)), "")) for row in rows}
+def winners_in(rows: Sequence[Row]) -> set[int]:
+    """A whole file shows whether its winners are counted from 0 or from 1, or are a scale."""
+    typed = [next(filter(None, map(row.cells.get, _WINNERS)), "") for row in rows]
+    typed += [row.cells.get("rejected", "") for row in rows if _names_replies(row)]
+    return {int(one) for one in map(_winner_of, typed) if re.fullmatch(r"-?\d{1,3}", one)}
 
 
-def judged(reader: RowReader, winners: set[str]) -> Judged:
+def judged(reader: RowReader, winners: set[int]) -> Judged:
     row = reader.row
-    if {"chosen", "rejected"} <= {*row.cells, *row.nested}:
-        return _pair(reader)
     sides = _sides((*row.cells, *row.nested))
-    if len(columns := sides.get("output") or sides.get("messages") or {}) > 1:
+    columns = sides.get("output") or sides.get("messages") or {}
+    if {"chosen", "rejected"} <= {*row.cells, *row.nested}:
+        if not ((len(columns) > 1 or reader.has("outputs")) and _names_replies(row)):
+            return _pair(reader, reader.value("chosen"))
+        reader.used.add("rejected")
+    elif reader.has("rejected") and reader.has("output"):  # ms-swift's
+        return _pair(reader, reader.value("output"))
+    elif reader.has("rejected") and reader.is_answered:
+        return _pair(reader, None)
+    if len(columns) > 1:
         return _side_by_side(reader, columns, sides, winners)
+    if "info" in row.nested and not (reader.asking or reader.has("messages")):  # what is summarised
+        nested = dict(row.nested)
+        nested["prompt"] = nested.pop("info")
+        reader.row = replace(row, nested=nested)
     name = "outputs" if reader.has("outputs") else "output"
     is_labelled = any(_is_one(reader, one) for one in ("label", "rank"))
     replies = reader.value(name) if is_labelled and name == "output" else reader.listed(name)
@@ -65,8 +79,19 @@ def judged(reader: RowReader, winners: set[str]) -> Judged:
     return Judged([replies], [-_rank(reader.value("rank"))], "prompt")
 
 
-def _pair(reader: RowReader) -> Judged:
-    sides = [reader.value(name) for name in ("chosen", "rejected")]
+def _names_replies(row: Row) -> bool:
+    """Whether `chosen` and `rejected` hold the letters or numbers of other columns' replies."""
+    typed = [row.cells.get(name, "").strip() for name in ("chosen", "rejected")]
+    if not all(_NAME.fullmatch(_winner_of(x)) for x in typed):
+        return False
+    others = {x.strip() for name, x in row.cells.items() if name not in ("chosen", "rejected")}
+    listed = row.structured("outputs") or ()
+    return not all(x in others or x in listed for x in typed)
+
+
+def _pair(reader: RowReader, chosen: Any) -> Judged:
+    """With None for `chosen`, it is the last reply of the row's conversation."""
+    sides = [chosen, reader.value("rejected")]
     if reader.has("chosen_score") and reader.has("rejected_score"):
         better, worse = (_quality(reader.value(f"{x}_score")) for x in ("chosen", "rejected"))
         if better <= worse:
@@ -98,7 +123,7 @@ def _sides(names: tuple[str, ...]) -> dict[str, dict[str, str]]:
 
 
 def _side_by_side(
-    reader: RowReader, columns: dict[str, str], sides: dict[str, dict[str, str]], winners: set[str]
+    reader: RowReader, columns: dict[str, str], sides: dict[str, dict[str, str]], winners: set[int]
 ) -> Judged:
     replies = [reader.value(name) for name in columns.values()]
     if "human_ref_a" in columns.values():  # SHP: `history` is the post, and 1 says that A won
@@ -130,7 +155,7 @@ def _side_by_side(
     raise _no_preference()
 
 
-def _listed(reader: RowReader, replies: list[Any], winners: set[str]) -> Judged:
+def _listed(reader: RowReader, replies: list[Any], winners: set[int]) -> Judged:
     records = [named(one) for one in replies if isinstance(one, dict)]
     if len(records) == len(replies):
         replies = [{k: x for k, x in one.items() if k not in ("label", "rank")} for one in records]
@@ -140,7 +165,7 @@ def _listed(reader: RowReader, replies: list[Any], winners: set[str]) -> Judged:
             given = [one.get(kind) for one in records]
         if given is not None:
             return _scored(reader, replies, given, kind)
-    if reader.has("winner") or _is_one(reader, "label"):
+    if reader.has("winner") or _is_one(reader, "label") or _is_one(reader, "chosen"):
         return Judged(replies, _by_winner(reader, [""] * len(replies), winners))
     others = {name: [one.get(name) for one in records] for name in (records or [{}])[0]}
     others |= {
@@ -185,17 +210,26 @@ def _scored(reader: RowReader, replies: Sequence[Any], given: Any, kind: str) ->
     return Judged([reply for reply, _ in kept], [quality for _, quality in kept])
 
 
-def _by_winner(reader: RowReader, sides: Sequence[str], winners: set[str]) -> list[float]:
+def _by_winner(reader: RowReader, sides: Sequence[str], winners: set[int]) -> list[float]:
     """`sides` are the replies' letters or numbers, where their columns have such."""
     typed = as_typed(reader.value(next(filter(reader.has, _WINNERS))))
     winner, count = _winner_of(typed), len(sides)
-    numbers = {int(one) for one in winners if one.isdecimal()}
+    if {-2, 2} <= winners:
+        raise ValueError(
+            tr(
+                "has a scale for its winner. If below 0 the first reply is better, name the "
+                "column `overall_preference`"
+            )
+        )
+    if _winner_of(safer := reader.row.cells.get("safer_response_id", typed)) != winner:
+        what = tr("pairs taken by the better reply, though the other is marked as safer")
+        reader.note("guessed", "less_safe", what, f"safer_response_id={safer}")
     place = None
     if winner.isdecimal():
         # In a file with both 0 and the last number, 0 names no reply.
-        first = 1 if count in numbers else 0 if 0 in numbers else int(sides[0] != "0")
+        first = 1 if count in winners else 0 if 0 in winners else int(sides[0] != "0")
         place = int(winner) - first
-        if sides[0] != str(first) or place < 0:
+        if sides[0] != str(first) or place < 0 or -1 in winners:
             what = tr("winners given as a number, which is taken to count from {}", first)
             reader.note("guessed", "winners", what, typed)
     elif len(winner) == 1 and "a" <= winner <= "h":

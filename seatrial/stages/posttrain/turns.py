@@ -30,8 +30,11 @@ _TRANSCRIPTS = [
     re.compile(r"(?:<\|im_end\|>\n?)?<\|im_start\|>(\w+)(?:\n|\Z)"),
     re.compile(r"(?:\A|\n\n)(Human|Assistant): ?|\A(System): ?"),
     re.compile(rf"### ?({_SPEAKERS})[:：] ?"),
-    re.compile(rf"^({_SPEAKERS})[:：] ?", re.MULTILINE),
+    re.compile(rf"^({_SPEAKERS}|FUNCTION RESPONSE)[:：] ?", re.MULTILINE),
 ]
+# MOSS and Hermes store turns in their own templates' marks, around which another would put its own.
+_MOSS_TURN = re.compile(r"<\|(?:Human|MOSS)\|>: ?(.*)<eo[hm]>", re.DOTALL)
+_RESULT, _END_RESULT = "<tool_response>", "</tool_response>"
 _HARMLESS = {"type", "index", "model", "annotations", "markdown", "timestamp"}
 
 
@@ -65,7 +68,7 @@ def transcript(text: str) -> list[Message]:
         if all(roles) and {"user", "assistant"} <= {*roles}:
             stops = [*(mark.start() for mark in marks[1:]), len(text)]
             return [
-                {"role": role, "content": _tidy(text[mark.end() : stop])}
+                {"role": role, "content": _without_end(text[mark.end() : stop])}
                 for role, mark, stop in zip(roles, marks, stops, strict=True)
             ]
     return []
@@ -96,6 +99,8 @@ class TurnReader:
         found: list[Message] = []
         if isinstance(given, dict) and "messages" in given:
             given = given["messages"]
+        if isinstance(given, dict) and given and all(str(x).startswith("turn_") for x in given):
+            given = [*given.values()]
         is_one = not isinstance(given, list) or (given and all(map(_is_part, given)))
         for one in [given] if is_one else given:
             if isinstance(one, dict):
@@ -182,6 +187,7 @@ class TurnReader:
         parts = self._parts(content, role)
         yield from parts["results"]
         text = _tidy("\n".join(parts["texts"]))
+        text = marked[1] if (marked := _MOSS_TURN.fullmatch(text)) else text
         if role == "assistant" and isinstance(record.get("reasoning"), str):
             parts["thoughts"].insert(0, record.pop("reasoning"))
         text = with_reasoning("\n".join(parts["thoughts"]), text)
@@ -195,7 +201,10 @@ class TurnReader:
         if not self._has_loss(record.pop("weight", 1)) and role == "assistant":
             turn["weight"] = "0"
         self._note_fields(record)
-        if text or not parts["results"]:
+        if role == "tool" and text.startswith(_RESULT) and text.endswith(_END_RESULT):
+            for result in text.split(_END_RESULT)[:-1]:
+                yield turn | {"content": result.strip().removeprefix(_RESULT).strip()}
+        elif text or not parts["results"]:
             yield turn
 
     def _has_loss(self, weight: object) -> bool:
@@ -266,6 +275,11 @@ def _unpaired() -> str:
 
 def _tidy(text: str) -> str:
     return text.replace("\r\n", "\n").lstrip("\n").rstrip()
+
+
+def _without_end(text: str) -> str:
+    """Glaive closes each reply of a transcript with GPT-2's end mark."""
+    return _tidy(text.rstrip().removesuffix("<|endoftext|>"))
 
 
 def _is_part(one: object) -> bool:
