@@ -11,6 +11,7 @@ from seatrial.core.secrets import redact
 from seatrial.evaluation.endpoint_replies import without_reasoning
 from seatrial.files.audit import Audit
 from seatrial.model.config import shape_in
+from seatrial.model.weight_audit import audit_model_folder
 from seatrial.stages.evaluate import find_model
 from seatrial.stages.posttrain.conversations import Conversation
 from seatrial.stages.posttrain.runner import JobRunner
@@ -100,8 +101,10 @@ class Labeller:
 
     @cached_property
     def _model(self) -> Path:
-        named = self.runner.spec.labeller.model
-        return find_model(named, key="posttrain.labeller.model") if named else self.start
+        if not (named := self.runner.spec.labeller.model):
+            return self.start
+        audit_model_folder(folder := find_model(named, key="posttrain.labeller.model"), self.audit)
+        return folder
 
     @cached_property
     def _chat(self) -> Chat:

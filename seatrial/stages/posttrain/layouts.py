@@ -84,7 +84,7 @@ class RowReader(TurnReader):
 
     def instruction(self) -> tuple[list[Message], str]:
         """A row of an SFT file. Where `messages` is whole, other columns only repeat it."""
-        names = [
+        names: list[str] = [
             x for x in ("output", "outputs", "chosen") if x in self.row.cells | self.row.nested
         ]
         name = next(filter(self.has, names), next(iter(names), None))

@@ -16,6 +16,7 @@ from seatrial.core.writing import write_json_lines
 from seatrial.evaluation.endpoint import Endpoint
 from seatrial.files.audit import Audit
 from seatrial.model.config import shape_in
+from seatrial.model.weight_audit import audit_model_folder
 from seatrial.stages.evaluate import find_model
 from seatrial.stages.posttrain.conversations import Conversation
 from seatrial.stages.posttrain.knowledge import (
@@ -46,6 +47,8 @@ def synthesise(model: Path, runner: JobRunner) -> tuple[list[Conversation], Find
         replies = ask_endpoint(spec, questions, seed, cache, runner.sink, audit)
     else:
         own = spec.generator and find_model(spec.generator, key="posttrain.synthesis.generator")
+        if own:
+            audit_model_folder(own, audit)
         replies = _generated(questions, own or model, runner)
     reasons = judged(instructions, replies)
     generator = redact(spec.generator or runner.spec.model or "the trial's model")

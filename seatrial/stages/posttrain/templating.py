@@ -119,7 +119,8 @@ class Chat:
         header = [turn for turn in turns[:1] if turn["role"] == "system"]
         room, starts, chars = self.seq_len * (1 - _REPLYS_SHARE), [], 0
         for start in reversed(range(len(turns))):
-            if (chars := chars + len(turns[start]["content"])) > _MOST_CHARS_A_TOKEN * room:
+            chars += max(_MOST_CHARS_A_TOKEN, len(turns[start]["content"]))  # a token at least
+            if chars > _MOST_CHARS_A_TOKEN * room:
                 break
             starts += [start] * (turns[start]["role"] == "user")
 

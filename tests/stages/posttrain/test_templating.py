@@ -3,14 +3,17 @@ import shutil
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from rig.chats import CALL, CHATML, TOOL, TOOL_TURNS, save_chat_tokenizer, turn
+from rig.chats import CALL, CHATML, TOOL, TOOL_TURNS, save_chat_model, save_chat_tokenizer, turn
 from seatrial.core.errors import BadInput
 from seatrial.files.audit import Audit
 from seatrial.stages.posttrain.conversations import Conversation, Pair
+from seatrial.stages.posttrain.labeller import Labeller
 from seatrial.stages.posttrain.phases import tokenised
+from seatrial.stages.posttrain.spec import PosttrainSpec
 from seatrial.stages.posttrain.templating import Chat, parts_of
 
 pytestmark = pytest.mark.slow
@@ -251,3 +254,12 @@ def test_deepseek_r1_is_taught_to_go_on_from_its_own_think_tag(model, reply):
 def test_a_bad_template_is_refused_at_once(chat_with, text, message):
     with pytest.raises(BadInput, match=message):
         chat_with(text)
+
+
+def test_weights_that_a_labeller_passes_over_are_counted(tmp_path):
+    folder = save_chat_model(tmp_path / "labeller")
+    shutil.copy(folder / "model.safetensors", folder / "newer.safetensors")
+    spec = PosttrainSpec(labeller={"model": str(folder)})
+    runner = SimpleNamespace(spec=spec, ask=lambda *_, **__: [])
+    Labeller(tmp_path, runner, audit := Audit()).weigh("sorting", [], ["a"])
+    assert audit.counts == {"left_out/files": 1}
