@@ -35,9 +35,7 @@ from seatrial.stages.data.lookalikes import folded
 from seatrial.stages.data.normalising import normalise
 from seatrial.stages.data.parts import Work, read_part
 from seatrial.stages.data.pool import open_pool
-from seatrial.stages.data.protected import protected_spans
 from seatrial.stages.data.readers import read_documents
-from seatrial.stages.data.signatures import SHORT_CHARS
 from seatrial.stages.data.spec import DataSpec
 
 ONLY_DEDUPLICATION = {"filters": (), "boilerplate": False, "mask": (), "repeated_paragraph": None}
@@ -137,9 +135,6 @@ def planted(texts: list[str], home: Path, _: argparse.Namespace) -> None:
     far = sum(jaccard(texts[one], texts[duplicate]) <= 0.6 for one, duplicate in duplicates.items())
     found = sum(copy in duplicates for copy in close)
     print(f"Of {len(close):,} pairs above 0.9, {found:,} were found.")
-    prose = [n for n in close if len(texts[n]) > SHORT_CHARS and not protected_spans(texts[n])]
-    found = sum(copy in duplicates for copy in prose)
-    print(f"Of the {len(prose):,} that are not short and have no code, {found:,} were.")
     print(f"Of {len(duplicates):,} documents removed, {far} had a duplicate of 0.6 or less.")
 
 

@@ -33,11 +33,8 @@ from seatrial.stages.data.signatures import (
     Hashes,
     keys_of,
     kinds_of,
-    signatures_of,
 )
 from seatrial.stages.data.spec import DataSpec
-
-__all__ = ["keys_of", "signatures_of"]
 
 # A document's relation is its kind times `KIND`, plus the other's id. The lowest one counts.
 KIND = 2**60

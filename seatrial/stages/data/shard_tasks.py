@@ -18,7 +18,7 @@ from seatrial.stages.data.deduplication import relations_of, repeats_of
 from seatrial.stages.data.documents import CorpusFile, Document, refuse_unreadable
 from seatrial.stages.data.exchange import pairs_of
 from seatrial.stages.data.filters import too_short
-from seatrial.stages.data.notes import noted
+from seatrial.stages.data.notes import count_note
 from seatrial.stages.data.paragraphs import paragraphs_of, without_paragraphs
 from seatrial.stages.data.parts import DROPPED, KEPT, PartWriter, Work, batches_of, read_part
 from seatrial.stages.data.readers import read_documents
@@ -81,13 +81,15 @@ def clean_shard(rules: Rules, files: list[CorpusFile], out: Path) -> None:
 
 
 def _signed(documents: list[Document]) -> bytes:
-    return signatures_of([d.text for d in documents], [d.source for d in documents]).tobytes()
+    return signatures_of([doc.text for doc in documents]).tobytes()
 
 
 def _cleaned(rules: Rules, files: list[CorpusFile], tally: Tally) -> Iterator[Document]:
-    cleaner, raw = Cleaner(rules), noted(read_documents(files, rules.spec.text_keys), tally)
+    cleaner, raw = Cleaner(rules), read_documents(files, rules.spec.text_keys)
     while taken := [*islice(raw, 1)]:
         doc = cleaner.clean(taken.pop())  # no name holds the raw text, which may be 256 MB
+        for note in doc.notes:
+            count_note(tally, doc, note)
         if doc.dropped == "unreadable" and rules.spec.strict:
             raise refuse_unreadable(doc.source, doc.detail)
         if doc.dropped:

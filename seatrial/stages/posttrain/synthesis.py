@@ -132,7 +132,7 @@ def ask_endpoint(
 
 def judged(instructions: Sequence[Instruction], replies: Sequence[str | None]) -> list[str | None]:
     """Why each is dropped, or None."""
-    from seatrial.stages.data.deduplication import keys_of, signatures_of
+    from seatrial.stages.data.signatures import keys_of, signatures_of
 
     reasons = [_objection(*pair) for pair in zip(instructions, replies, strict=True)]
     first_with: dict[object, int] = {}

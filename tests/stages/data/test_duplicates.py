@@ -76,14 +76,13 @@ def test_a_signature_is_of_the_whole_text_whatever_is_beside_it():
     assert together.tobytes() == b"".join(signatures_of([one]).tobytes() for one in texts)
     assert (together["signature"][1] == together["signature"][5]).mean() < 0.2
     spaced = signatures_of([" \n" * 999 + long])[0]  # so that it is cut in other places
-    assert all((spaced[name] == together[1][name]).all() for name in ("signature", "figures"))
-    assert (spaced["numbers"], spaced["wording"]) == together[["numbers", "wording"]][1].item()
+    assert (spaced["signature"] == together[1]["signature"]).all()
 
 
 def test_signatures_are_the_same_on_every_machine():
     """The figure is recorded. A processor or a library that changes it changes what is dropped."""
     marks = signatures_of([prose(1, 5000), "Sail 12 knots, x = 3²\n`code`"])
-    assert hashlib.sha256(marks.tobytes()).hexdigest()[:16] == "7886e167276ad772"
+    assert hashlib.sha256(marks.tobytes()).hexdigest()[:16] == "77b05ebf273639a2"
 
 
 def kind_of_pair(first, second):
@@ -95,35 +94,21 @@ def amid(middle, length=200):
     return f"{prose(1, length)}{middle}{prose(2, length)}"
 
 
-FUNCTIONS = "".join(
-    f"def scale_{name}(first, second):\n    total = first and second\n    return total\n\n"
-    for name in ("north", "south", "east", "west", "up", "down", "near", "far")
-)
-
-
 @pytest.mark.parametrize(
-    ("text", "own", "other"),
+    ("words", "own", "other"),
     [
-        (amid("共有{}吨"), "15", "16"),
-        (amid("共有{}吨", 4000), "15", "51"),
-        (amid("共有{}吨"), "三十", "五十"),
-        (amid("甲有{}个"), "3个，乙有5", "5个，乙有3"),
-        (amid("求7{}2的值"), "+", "×"),
-        (amid("约为{}米"), "10³", "103"),
-        (amid("{}"), "小明有12个", "小红有17个"),
-        (amid("{}", 30), "可以", "不可以"),
-        (amid("于{}开工", 70), "2021-03-04", "2021-08-04"),
-        (amid("得 $a \\{} b$ 即"), "cup", "cap"),
-        (amid("\n```\nok = left {} right\n```\n"), "and", "or"),
-        (amid("\n| 城市 | 江河 |\n|---|---|\n| 武汉 | {} |\n"), "长江", "汉江"),
-        (FUNCTIONS + "def last(first):\n    return {}(first)", "min", "max"),
-        (FUNCTIONS + "def last(first):\n    return {}(first)", "Path", "path"),
-        (FUNCTIONS + "for one in many:\n    use(one)\n{}close()", "", "    "),
+        ("共有{}吨", "15", "16"),
+        ("共有{}吨", "三十", "五十"),
+        ("甲有{}个", "3个，乙有5", "5个，乙有3"),
+        ("求7{}2的值", "+", "×"),
+        ("约为{}米", "10³", "103"),
     ],
-    ids=range(15),
+    ids=range(5),
 )
-def test_texts_that_say_something_else_both_stay(text, own, other):
-    assert kind_of_pair(text.format(own), text.format(other)) == KIN
+def test_short_texts_with_other_figures_both_stay_and_long_ones_are_copies(words, own, other):
+    short, long = amid(words, 150), amid(words, 1000)
+    assert kind_of_pair(short.format(own), short.format(other)) == KIN
+    assert kind_of_pair(long.format(own), long.format(other)) == NEAR
 
 
 @pytest.mark.parametrize(
