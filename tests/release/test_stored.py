@@ -41,7 +41,7 @@ def test_a_result_opens_whole(root, name, status):
 def test_prepared_data_is_taken_as_it_is_and_not_when_damaged(release, root, monkeypatch):
     offered = offered_by(release)
     # A store's entries belong to the libraries that made them.
-    monkeypatch.setattr(metadata, "version", lambda name: offered["libraries"][name])
+    monkeypatch.setattr(metadata, "version", lambda name: offered["libraries"].get(name, "new"))
     overrides = [one for one in offered["stored_by"]["finished"][1:] if "out=" not in one]
     spec = compose([*overrides, "data.enabled=false"])
     (entry,) = root.glob("home/store/data/[!.]*")

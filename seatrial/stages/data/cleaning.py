@@ -87,7 +87,8 @@ class Cleaner:
         if doc.dropped:
             return doc
         if doc.source in self._withheld:
-            return doc.drop("withheld")
+            text = masked(normalise(doc.text, doc.source), self._spec.mask, Edits(), doc.source)
+            return replace(doc, text=text).drop("withheld")
         spec, edits, source = self._spec, self._edits, doc.source
         doc = replace(doc, text=(text := normalise(doc.text, source, edits)))  # frees the raw one
         text = whole = simplified(text, source, edits) if spec.simplify else text

@@ -2,13 +2,12 @@
 
 import html
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from seatrial.evaluation.job import Question, Subject, Task
 from seatrial.stages.data.edits import chunks_of
-from seatrial.stages.data.lookalikes import folded
+from seatrial.stages.data.lookalikes import folded, normal_form
 
 Probe = tuple[str, str]
 """A question's name, and a text that gives it away."""
@@ -69,7 +68,7 @@ class Contamination:
 def _bare(text: str) -> str:
     """NFKC does no harm here: x², x^2 and x<sup>2</sup> should all be one."""
     text = folded(html.unescape(_TAG.sub("", text)))
-    return _IGNORED.sub("", unicodedata.normalize("NFKC", text))
+    return _IGNORED.sub("", normal_form("NFKC", text))
 
 
 def _pieces(text: str) -> set[str]:

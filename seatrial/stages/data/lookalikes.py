@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from functools import cache
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,7 @@ _HOMOGLYPHS = dict(
 )
 # Variation selectors, fillers and the blank of Braille, which Unicode does not class as formats.
 _BLANKS = re.compile("[\u034f\u115f\u1160\u180b-\u180d\u2800\u3164\ufe00-\ufe0f\uffa0]")
+_MARKS = re.compile(r"([^\w\s]{128})")
 _ALPHABETS = (
     *((0x41, 0x5B), (0x80, 0x3400), (0xF900, 0x10000)),
     *((0x1D400, 0x1D800), (0x1F100, 0x1F200), (0x2F800, 0x2FA1E)),
@@ -59,7 +61,7 @@ def _folded(text: str) -> str:
     codes = table.take(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4"))
     if chr(_IRREGULAR) not in (result := codes.tobytes().decode("utf-32-le")):
         return result
-    return unicodedata.normalize("NFC", text).translate(forms)
+    return normal_form("NFC", text).translate(forms)
 
 
 @cache
@@ -90,3 +92,10 @@ def _tables() -> tuple[NDArray[np.uint32], dict[int, str]]:
     # Chinese prose is full of ellipses, which would send it the slow way.
     table[ord("…")], forms[ord("…")] = ord("."), "."
     return table, forms
+
+
+def normal_form(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """Python sorts a run of accents in quadratic time, so one that no language has is cut."""
+    if unicodedata.is_normalized(form, text):
+        return text
+    return "".join([unicodedata.normalize(form, part) for part in _MARKS.split(text)])

@@ -32,16 +32,20 @@ _NUMBER = re.compile(
 )
 _EMAIL = re.compile(
     r"(?:(?<![A-Za-z0-9\\])|(?<=\\[nrt]))(?P<email>[A-Za-z0-9][A-Za-z0-9._%+-]{0,63}@"
-    r"(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24})(?![A-Za-z_]|\.[A-Za-z]|\([ -~])"
+    r"(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24})(?![A-Za-z_]|\.[A-Za-z])"
 )
 
 _PHONE_WORDS = (
     "电话|電話|手机|手機|联系|聯[繫系絡]|联络|热线|熱線|致电|拨打|撥打|座机|传真|傳真|微信|号码|號碼"
     "|phone|mobile|contact|whatsapp|(?<![a-z])(?:tel|fax|cell|call|vx|wx|sms)(?![a-z])"
+    "|(?:user(?:name)?|account|login|[账帐]号|用户名)(?=.?[=:：])"
 )
 _ID_WORDS = "身份[证證]|身分證|证件|證件|id.?(?:card|no|num)|identity|sfz"
 _WORDS = {"phone": _PHONE_WORDS, "id_number": _ID_WORDS, "email": "mail|author|contact|maintainer"}
 _NAMED = {kind: re.compile(words, re.IGNORECASE) for kind, words in _WORDS.items()}
+_OF_A_PERSON = re.compile(
+    r"备注|[账帐]号|用户名|^\W*(?:号|user|login|notes?|remarks?)\W*$", re.IGNORECASE
+)
 _BETWEEN = r"(?:.?(?:number|num|no|me at|us at)|[^a-z0-9，。,;；]){0,8}$"
 _CUES = {
     kind: re.compile(f"(?:{words}){_BETWEEN}", re.IGNORECASE) for kind, words in _WORDS.items()
@@ -52,27 +56,41 @@ _QUANTITY_BEFORE = re.compile(
     r"|人口|金额|总[额数量值]|结果|[和积商差]是|isbn|issn|doi|timestamp|epoch|seed|prime|constant|total"
     r"|population|size|\bcount|order|equals|\bint|(?:big|parse)int|integer|long|decimal|float)"
     r"(?:[^\w，。,]|[是为]|is|of){0,4}"
+    r"|(?:收入|营收|利润|资产|负债|成本|余额|市值|revenue|profit|assets)(?:[ :：是为]|[0-9.]+ )*"
     r"|[=×÷^≈≤≥¥￥$€£] ?|[0-9a-z)] ?\*\*? ?|[0-9a-z)] (?:[-+/<>%]|//) |[0-9][+.])$",
     re.IGNORECASE,
 )
 _QUANTITY_AFTER = re.compile(
-    r" ?(?:[=×÷^≈≤≥%]|[+*] ?[0-9]|[-/] [0-9]|[元万亿个吨米次股秒]|[美欧日]元|字节"
-    r"|[毫微纳]秒|[千公][米里克斤]|[平立]方|人(?!事)|年|是[质素偶奇]数"
+    r" ?(?:[=×÷^≈≤≥%]|[+*] ?[0-9]|[-/] [0-9]|[万亿美欧日]元|[亿吨]|字节"
+    r"|[毫微纳]秒|[千公][米里克斤]|[平立]方|是[质素偶奇]数"
+    # A unit, unless it starts a longer word.
+    r"|(?!人[事工员才力民]|年[龄级薪]|元[旦宵件]|米[粉线业]|个[人体]|次[日卧]|股[东份]|秒[回杀]|万[达科分一])"
+    r"[元万个米次股秒人年]"
     r"|(?:[kmgt]?(?:b|hz|m|g|w)|[mnµ]s|bytes|bits|tokens|parameters"
     r"|years|seconds|people|dollars|usd|rmb|flops)(?![a-z]))",
     re.IGNORECASE,
 )
 _IN_A_LINK = re.compile(r"://[!-~]*$")
-_NUMBER_BEFORE, _NUMBER_AFTER = re.compile(r"\b[0-9]{1,9} $"), re.compile(r" [0-9]{1,9}\b")
+# Not the end of a date or a time.
+_NUMBER_BEFORE = re.compile(r"(?<![0-9][-/:])\b[0-9]{1,9} $")
+_NUMBER_AFTER = re.compile(r" [0-9]{1,9}\b")
+_PHONE_BEFORE = re.compile(rf"(?<![0-9])(?:{_PHONE})(?: | / )$")
+_PHONE_AFTER = re.compile(rf"(?: | / )(?:{_PHONE})(?![0-9])")
+_NAME_BEFORE = re.compile(r"\s*(?:[A-Z][a-z]+,?\s+){1,3}")
 
 _DOMAIN = re.compile(
     r"\.(?:(?!js|ts|py|sh|rb|md|so|gz)[a-z]{2}|[A-Z]{2}|(?i:com|org|net|edu|gov|mil|int|info|biz|name"
     r"|pro|dev|app|xyz|top|vip|club|site|online|tech|cloud|email|mobi|asia|wang|shop|store|ltd|group"
-    r"|link|live|work|team|space|blog|ninja|fun|ren|xin|icu|studio|global|company|eus|cat))$"
+    r"|link|live|work|team|space|blog|ninja|fun|ren|xin|icu|studio|global|company|eus|cat"
+    r"|agency|health|media|museum|law|consulting|solutions|services|systems|network|digital|world"
+    r"|academy|school|university|institute|center|design|news|coop|aero|travel|capital|software))$"
 )
 _SURE_DOMAIN = re.compile(r"\.(?:com|org|edu|gov|cn)$")
 _NO_MAILBOX = re.compile(r"^(?:git|hg|svn)@|@(?:self|this|np|torch|tf|[0-9]x)\.")
-_LOGIN_BEFORE = re.compile(r"://[^\s/]*$|\b(?:ssh|scp|sftp|rsync|mosh|ssh-copy-id) [ -~]*$")
+_LOGIN_BEFORE = re.compile(
+    r"://[^\s/?]*$|\b(?:ssh|scp|sftp|rsync|mosh|ssh-copy-id) (?!(?:[a-z]+,? ){2})[ -~]*$"
+)
+_CALL = re.compile(r"\([ -~]")
 _LOGIN_AFTER = re.compile(r":[~/\w.]", re.ASCII)
 
 # Python divides by `//`, and C defines by `#`, so neither always starts a comment.
@@ -104,7 +122,8 @@ class _Match:
 
     @property
     def is_named(self) -> bool:
-        return bool(_CUES[self.kind].search(self.before[-40:]))
+        """An identity number's check digit says as much as a word before it."""
+        return _has_check_digit(self.text) or bool(_CUES[self.kind].search(self.before[-40:]))
 
 
 def masked(text: str, kinds: Collection[str], edits: Edits, source: str = "") -> str:
@@ -173,11 +192,7 @@ class _Judge:
         near = self._text[max(0, match.start - 80) : match.start + 40]
         if _POINT.search(match.before[-3:]) and _NAMED[match.kind].search(near):
             return match.mark  # an item of a numbered list, and no decimal
-        is_inline = any(
-            match.before.count(opener) % 2 and closer in match.after
-            for opener, closer in (("$", "$"), ("\\(", "\\)"))
-        )
-        if is_inline or (block and block.kind == "formula" and not _HAN.search(match.before[-2:])):
+        if _is_in_formula(match, block):
             return None
         if (
             block
@@ -211,16 +226,30 @@ class _Judge:
         header = next((row for row in top.split("\n") if separator in row), "").split(separator)
         if column >= len(header) or len(match.before) == _CHARS_AROUND:
             return bool(_NAMED[match.kind].search("".join(header)))
-        if _NAMED[match.kind].search(header[column]) or _has_check_digit(match.text):
+        heading = header[column]
+        if _NAMED[match.kind].search(heading) or _OF_A_PERSON.search(heading):
             return True
-        return False if any(char.isalpha() for char in header[column]) else fallback
+        return False if any(map(str.isalpha, heading)) else fallback
+
+
+def _is_in_formula(match: _Match, block: Block | None) -> bool:
+    if match.after.partition("$")[2][:1].isdigit():  # between two prices
+        return False
+    is_inline = any(
+        match.before.count(opener) % 2 and closer in match.after
+        for opener, closer in (("$", "$"), ("\\(", "\\)"))
+    )
+    return is_inline or bool(
+        block and block.kind == "formula" and not _HAN.search(match.before[-2:])
+    )
 
 
 def _in_code(match: _Match, is_quoted: bool) -> str | None:
     line = match.before + match.after
     is_sentence = _HAN.search(match.before[-8:]) and not match.before.rstrip().endswith(("=", "("))
     is_setting = _SETTING.fullmatch(match.before) and not match.after
-    if is_quoted or is_sentence or _MARKUP.search(line):
+    is_listed = _NAME_BEFORE.fullmatch(match.before)  # an indented list of people
+    if is_quoted or is_sentence or is_listed or _MARKUP.search(line):
         if match.kind != "email" and not match.is_named and _is_quantity(match):
             return None
         return _STAND_INS[match.kind] if _MARKUP.search(line) else match.mark
@@ -230,6 +259,9 @@ def _in_code(match: _Match, is_quoted: bool) -> str | None:
 
 
 def _is_quantity(match: _Match) -> bool:
+    is_listed = _PHONE_BEFORE.search(match.before[-24:]) or _PHONE_AFTER.match(match.after)
+    if is_listed and "=" not in match.before + match.after:
+        return bool(_QUANTITY_BEFORE.search(match.before[-40:].rstrip("/ ") + " "))
     if match.text.replace(" ", "").isdigit() and " " in match.text:
         return bool(_NUMBER_BEFORE.search(match.before) or _NUMBER_AFTER.match(match.after))
     return match.text.isdigit() and bool(
@@ -244,10 +276,13 @@ def _is_address(match: _Match) -> bool:
         _NO_MAILBOX.search(match.text)
         or _LOGIN_BEFORE.search(match.before)
         or _LOGIN_AFTER.match(match.after)
+        or (_CALL.match(match.after) and not _SURE_DOMAIN.search(match.text))
     )
 
 
 def _has_check_digit(number: str) -> bool:
     """Whether it is an identity number by ISO 7064's MOD 11-2."""
-    weighted = sum(int(digit) << power for power, digit in enumerate(reversed(number)))
-    return len(number) == 18 and weighted % 11 == 1
+    if len(number) != 18 or not number[:17].isdigit():
+        return False
+    digits = ("0123456789X".find(digit) for digit in reversed(number.upper()))
+    return sum(digit << power for power, digit in enumerate(digits)) % 11 == 1

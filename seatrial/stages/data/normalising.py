@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from ahocorasick_rs import AhoCorasick
 
 from seatrial.stages.data.edits import Edits, chunks_of
-from seatrial.stages.data.lookalikes import RADICALS, folded
+from seatrial.stages.data.lookalikes import RADICALS, folded, normal_form
 from seatrial.stages.data.protected import CODE, blocks_of, rewritten
 
 
@@ -63,7 +63,7 @@ _LINE = re.compile(
     rf"^\W{{0,3}}(?:{_LABELS})\W{{0,2}}(?::|$)"
     rf"|^\W{{0,3}}(?:{_BUTTONS})\W{{0,3}}$|(?:{_BUTTONS})\W{{0,2}}[|·]|[|·]\W{{0,2}}(?:{_BUTTONS})"
     r"|icp[备证]\s*\d|公网安备\s*\d|all rights reserved|转载请注明(?:出处|来源)"
-    r"|版权所有\W{0,3}(?:$|©|\d{4}|[翻侵违盗未])|©.*版权所有"
+    r"|(?<![“「])版权所有\W{0,3}(?:$|©|\d{4}|[翻侵违盗未])|©.*版权所有"
 )
 
 
@@ -115,7 +115,7 @@ def _tidied(text: str) -> str:
 
 
 def _composed(text: str, edits: Edits) -> str:
-    if (composed := unicodedata.normalize("NFC", text)) != text:
+    if (composed := normal_form("NFC", text)) != text:
         edits.note_change("composed", text, composed)
     return composed
 

@@ -1,14 +1,14 @@
 """What the readers and the tokenizer left out, changed or guessed, as notices."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from seatrial.core.messages import tr
 from seatrial.files.audit import Action, Audit
 from seatrial.stages.data.account import Account, Tally
 from seatrial.stages.data.documents import Document, Note
 
-_EXAMPLE_CHARS = 200
+_EXAMPLE_CHARS = 120
 _PERSONAL = re.compile(r"[!-~]*@[!-~]*|\d[\d -]{6,}[\dXx]")
 
 
@@ -36,21 +36,10 @@ def described() -> dict[str, tuple[Action, str]]:
     }
 
 
-def noted(documents: Iterable[Document], tally: Tally) -> Iterator[Document]:
-    """Counts their notes as they pass."""
-
-    def counted(doc: Document) -> Document:
-        for note in doc.notes:
-            count_note(tally, doc, note)
-        return doc
-
-    return map(counted, documents)  # a generator would keep a long text alive
-
-
 def count_note(tally: Tally, doc: Document, note: Note) -> None:
     tally.counts["notes"][note.kind] += note.count
-    # The example has not been cleaned, and the report is passed around.
-    example = _PERSONAL.sub("…", note.example[:_EXAMPLE_CHARS])
+    # The report is passed around, and an example has too little context to judge a number by.
+    example = _PERSONAL.sub("…", " ".join(note.example[:_EXAMPLE_CHARS].split()))
     tally.show(note.kind, Document(doc.source, doc.domain, example))
 
 

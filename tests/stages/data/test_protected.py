@@ -116,6 +116,7 @@ def test_prose_is_not_taken_for_code(text):
         *("订单编号110105194912310021", "17179869184 bytes", "`f(13812345678)`", "A@B.mT"),
         *("https://example.com/item/13812345678", "+@pytest.mark.slow", "lib@1.2.min.js"),
         *("postgres://app:pw@db.example.com/x", "scp a me@example.com:/tmp", "第一章" + "·" * 40),
+        *("\n净利润 18812345678 17712345678", "全年营收为13812345678。", "\n应当标明“版权所有”。"),
     ],
 )
 def test_what_only_looks_like_a_personal_detail_or_debris_stays(text):
@@ -132,6 +133,17 @@ def test_what_only_looks_like_a_personal_detail_or_debris_stays(text):
         ("手机13812345678万先生 13912345678/15912345678", "<PHONE>万先生 <PHONE>/<PHONE>"),
         ("```\n联系人 张三 13812345678\n```", "张三 <PHONE>"),
         ("写信到 `li@example.com` 即可", "`<EMAIL>`"),
+        ("王先生13812345678年龄35岁，13912345678 人工客服", "<PHONE>年龄35岁，<PHONE> 人工"),
+        ("张三 138 1234 5678 139 1234 5678", "<PHONE> <PHONE>"),
+        ("张三 13812345678 / 13912345678", "<PHONE> / <PHONE>"),
+        ("2023-05-01 138 1234 5678 张三", "01 <PHONE>"),
+        ("Pay $100 to Bob, 13812345678, or $50", "<PHONE>"),
+        ("编号：110105194912310011", "<ID_NUMBER>"),
+        ("12:00:00 INFO login user=13812345678 ip=x", "user=<PHONE>"),
+        ("    Zhang San 13812345678", "San <PHONE>"),
+        ("| 负责人 | 备注 |\n| 张三 | 13812345678 |", "<PHONE>"),
+        ("I use ssh and you can write to bob@corp.agency", "<EMAIL>"),
+        ("bob@corp.com(work) https://a.cn?u=bob@corp.cn", "<EMAIL>(work) https://a.cn?u=<EMAIL>"),
     ],
 )
 def test_personal_details_are_masked_in_tables_and_beside_signs(text, expected):

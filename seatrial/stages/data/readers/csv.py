@@ -23,6 +23,7 @@ from seatrial.stages.data.streams import Opener
 
 _SAMPLE_CHARS, _SAMPLE_ROWS = 2**18, 50
 _ESCAPE = re.compile(r'\\(["\\])')
+_SENTENCE = re.compile(r"(?:\S+ ){4}\S|[^ -~]{10}")
 _NAME = re.compile("[^。！？，]{1,40}")
 
 
@@ -163,6 +164,13 @@ def _form_of(sample: str) -> tuple[str, list[str], int]:
                 forms.append((merit, separator, cells, line))
             if len(named) > 1 or is_usual:  # only a title comes before the header
                 break
-    if not forms:
+    best = max(forms, key=lambda form: form[0], default=None)
+    if not best or _is_data(best[2]):
         raise Unreadable("it has no header. Add a line that names its columns")
-    return max(forms, key=lambda form: form[0])[1:]
+    return best[1:]
+
+
+def _is_data(cells: list[str]) -> bool:
+    """A number beside a sentence, as in a table of labelled texts."""
+    has_both = any(map(is_number, cells)) and any(map(_SENTENCE.search, cells))
+    return has_both and not any(map(is_usual_name, cells))

@@ -12,6 +12,7 @@ from copy import deepcopy
 from functools import cache
 
 import trafilatura
+from lxml.etree import strip_attributes
 from lxml.html import HtmlElement
 
 from seatrial.core.text import decoded
@@ -87,7 +88,9 @@ def _chosen(body: HtmlElement, blocks: list[PageBlock]) -> set[int]:
             digits = (chr(_BRAILLE + (number >> shift & 127)) for shift in (14, 7, 0))
             numbers[mark := _MARK_SIGN + "".join(digits)] = number
             setattr(element, side, mark + (getattr(element, side) or "").lstrip())
-    text = trafilatura.extract(deepcopy(body.getparent()), favor_recall=True) or ""
+    # trafilatura would fill in every spanned cell, which a page can make millions.
+    strip_attributes(page := deepcopy(body.getparent()), "colspan", "rowspan")
+    text = trafilatura.extract(page, favor_recall=True) or ""
     found = {numbers[mark] for mark in _MARK.findall(text) if mark in numbers}
     return {number for number in found if not _is_menu(blocks[number])}
 

@@ -46,16 +46,17 @@ def _documents(
 def _members(file: CorpusFile, opener: Opener, others: list[str]) -> Iterator[CorpusFile]:
     """Each is copied to a temporary file, since readers go over a file more than once."""
     with opener.binary(file) as opened, tarfile.open(None, "r|", opened, encoding="utf-8") as tar:
+        unpacked = 0  # a sparse file takes no room in the archive
         for entry in tar:
             name = entry.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
             path = PurePosixPath(unicodedata.normalize("NFC", name))
-            if entry.isdir() or not all(map(is_visible, path.parts)):
+            if entry.isdir() or not all(is_visible(x) or x == ".." for x in path.parts):
                 continue
             member = CorpusFile("", f"{file.source}/{path}", file.domain, entry.size)
             if member.kind in (None, "tar") or not entry.isfile():
                 others.append(str(path))
                 continue
-            check_unpacking(file.source, file.size, entry.size)
+            check_unpacking(file.source, file.size, unpacked := unpacked + entry.size)
             is_stray = member.kind in ("json", "csv") and entry.size < _STRAY_BYTES
             with tempfile.NamedTemporaryFile() as copy:
                 shutil.copyfileobj(tar.extractfile(entry), copy)  # type: ignore[arg-type]
