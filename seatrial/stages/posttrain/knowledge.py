@@ -21,8 +21,8 @@ from seatrial.core.errors import BadInput
 from seatrial.core.messages import edited, message_of, tr
 from seatrial.core.spec import OneOrMany, Spec, users_path
 from seatrial.core.text import NotText, read_text
-
 from seatrial.core.yaml_text import load_yaml
+
 MAX_DEPTH, MAX_NODES, MAX_INSTRUCTIONS = 12, 20_000, 200_000
 _SUBJECTS = {
     **dict.fromkeys(("mathematics", "maths", "math", "数学"), "mathematics"),

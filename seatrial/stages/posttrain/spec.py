@@ -38,7 +38,7 @@ class SynthesisSpec(Spec):
 
 class LabellerSpec(Spec):
     model: str | None = None
-    """It sorts, judges and writes: a folder, a name, or an endpoint's. Unset: the starting model."""
+    """It sorts, judges and writes: a folder, a name or an endpoint's. Unset: the starting model."""
     endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     """An OpenAI-compatible URL, such as `http://host:8000/v1`. Unset: it runs here."""
     categories: UserPath | None = None
