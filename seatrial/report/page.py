@@ -27,6 +27,7 @@ from seatrial.report.rendering import can_draw, render
 from seatrial.report.screen import screen_figures, status_of
 from seatrial.report.screen_pictures import pictures_of
 from seatrial.stages.data.account import Account
+from seatrial.stages.data.notes import described
 from seatrial.stages.importing.record import RECORD, Imported
 from seatrial.stages.pilot.record import PilotRecord
 from seatrial.stages.plan.predictions import PREDICTED, Predictions
@@ -132,6 +133,7 @@ def _data(run: Evidence) -> _Contents:
     return {
         "figures": list(figures.data(run.result)),
         "account": account if account and account.domains else None,
+        "notes": {kind: what for kind, (_, what) in described().items()},
     }
 
 
