@@ -223,6 +223,9 @@ def objection(answer: str | None, template: str | None) -> str | None:
         return "unfinished" if answer is None else "empty"
     if plain(template) in plain(answer) or plain(answer) in plain(template):
         return "repeats_template"
+    ours = (x for words in _wordings().values() for x in re.split(r"\{\w+\}", words["answer"]))
+    if any(plain(x) and plain(x) in plain(answer) for x in ours):
+        return "repeats_prompt"
     return None if all(checked_equations(answer)) else "wrong_arithmetic"
 
 

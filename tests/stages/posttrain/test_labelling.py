@@ -17,7 +17,7 @@ from seatrial.stages.posttrain.categories import (
     sort_questions,
 )
 from seatrial.stages.posttrain.conversations import Conversation, read_instructions
-from seatrial.stages.posttrain.golden import grade_in, read_questions, read_templates
+from seatrial.stages.posttrain.golden import grade_in, objection, read_questions, read_templates
 from seatrial.stages.posttrain.labelling import label_samples
 from seatrial.stages.posttrain.spec import PosttrainSpec
 
@@ -201,6 +201,11 @@ def test_edited_templates_answer_new_questions_with_no_judging(written, tmp_path
     assert (len(split) - len(SPLIT), metrics["labelling/left_out/held_out"]) == (2, 1)
     alone, *_ = golden(tmp_path, [], templates=templates, questions=questions)
     assert {one.prompt[0]["content"]: is_held for one, is_held in alone}["toothache"]
+
+
+def test_an_answer_that_echoes_the_prompt_is_dropped():
+    assert objection('Rest.\nThe question, as a JSON string: "Why?"', "Advise") == "repeats_prompt"
+    assert objection("Pass it as a JSON string.", "Advise") is None
 
 
 def test_a_template_of_an_unknown_kind_is_refused(tmp_path):
