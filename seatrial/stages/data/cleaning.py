@@ -18,7 +18,7 @@ from seatrial.stages.data.documents import Document
 from seatrial.stages.data.edits import Edits, chunks_of, visible
 from seatrial.stages.data.filters import load_filters
 from seatrial.stages.data.lookalikes import folded
-from seatrial.stages.data.masks import masked
+from seatrial.stages.data.masks import masked, masked_excerpt
 from seatrial.stages.data.normalising import normalise, without_boilerplate
 from seatrial.stages.data.protected import CODE, blocks_of, is_source, rewritten
 from seatrial.stages.data.spec import DataSpec
@@ -116,7 +116,7 @@ class Cleaner:
         plain = normalise(example[:_SAMPLE_CHARS])
         if self._words and self._words.first_in(plain):
             return ""
-        return example if (hidden := masked(plain, self._spec.mask, Edits())) == plain else hidden
+        return example if (hidden := masked_excerpt(plain, self._spec.mask)) == plain else hidden
 
     def _objection(self, text: str) -> tuple[str, str] | None:
         spec = self._spec

@@ -132,6 +132,15 @@ def masked(text: str, kinds: Collection[str], edits: Edits, source: str = "") ->
     return _masked(text, _numbers(text), kinds, edits, source) if kinds else text
 
 
+def masked_excerpt(text: str, kinds: Collection[str]) -> str:
+    """It may lack the heading or word that a number is judged by, so none is spared."""
+
+    def mark(found: re.Match[str]) -> str:
+        return f"<{found.lastgroup}>".upper() if found.lastgroup in kinds else found[0]
+
+    return _NUMBER.sub(mark, masked(text, kinds, Edits()))
+
+
 def _numbers(text: str) -> Iterator[re.Match[str]]:
     for run in _DIGITS.finditer(text):
         # With a bracket before it, and enough after it to see how it ends.

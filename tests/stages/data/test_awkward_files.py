@@ -10,11 +10,13 @@ from rig.data import prose
 from seatrial.core.errors import BadInput
 from seatrial.stages.data import documents
 from seatrial.stages.data.account import Tally
-from seatrial.stages.data.cleaning import Rules
+from seatrial.stages.data.cleaning import Cleaner, Rules
 from seatrial.stages.data.corpus import find_corpus
+from seatrial.stages.data.documents import Document
 from seatrial.stages.data.lookalikes import normal_form
 from seatrial.stages.data.readers import read_documents
 from seatrial.stages.data.readers.html import main_text
+from seatrial.stages.data.readers.markdown import markdown_table
 from seatrial.stages.data.shard_tasks import clean_shard
 from seatrial.stages.data.spec import DataSpec
 
@@ -67,3 +69,19 @@ def test_huge_spans_cost_no_text():
 def test_a_long_run_of_accents_is_sorted_in_parts():
     text = normal_form("NFC", "e\u0301 " + "\u0301\u0316" * 128)
     assert text == "é " + unicodedata.normalize("NFC", "\u0301\u0316" * 64) * 2
+
+
+def test_one_wide_row_does_not_widen_a_thousand():
+    table = markdown_table([["a"], ["b"] * 1000, *[["c"]] * 1000])
+    assert (table.count("---"), table.count("b"), table.count("c")) == (1000, 1000, 1000)
+    assert len(table) < 30_000
+
+
+def test_an_example_that_is_cut_from_its_heading_shows_no_phone_number():
+    rows = "".join(f"| 某某人 | 北京市朝阳区 | 1381234567{n} |\n" for n in range(9))
+    for pad in range(0, 30, 3):
+        text = f"| 姓名 | 住址 | 电话 |\n{rows}| {'某' * pad}Ａ | 上海 | 13812345670 |"
+        (cleaner := Cleaner(Rules(DataSpec()))).clean(Document("a", "d", text))
+        shown = dict(cleaner.examples)["full_width"].text
+        assert "<PHONE>" in shown
+        assert "138" not in shown
