@@ -53,6 +53,7 @@ def test_prepared_data_is_taken_as_it_is_and_not_when_damaged(release, root, mon
 
     stored = result_in(root / "finished")
     assert prepared().folder == entry
+    (Path(spec.data.path) / "fetch.py").write_text("print('which that release did not read')")
     assert prepared().findings.metrics["data/tokens"] == stored["metrics"]["data/tokens"]
     with next(entry.glob("tokens/train-*")).open("r+b") as tokens:
         tokens.write(bytes(64))

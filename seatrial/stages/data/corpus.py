@@ -27,6 +27,7 @@ from seatrial.stages.data.documents import (
     check_document_size,
     check_unpacking,
     document_bytes,
+    is_tar_or_source,
     kind_of,
 )
 from seatrial.stages.data.portable import PORTABLE_FILE, damaged, is_portable
@@ -50,6 +51,11 @@ class Corpus:
     files: list[CorpusFile]
     passed_over: list[str]
     """Files of other kinds."""
+
+    @property
+    def as_first_released(self) -> "Corpus":
+        """That release passed over tar archives and source code."""
+        return replace(self, files=[one for one in self.files if not is_tar_or_source(one.source)])
 
 
 def find_corpora(places: Sequence[Path | str | None], exclude: Sequence[str] = ()) -> Corpus:

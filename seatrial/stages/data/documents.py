@@ -91,10 +91,17 @@ class Document:
         return replace(self, dropped=reason, detail=detail)
 
 
-def kind_of(name: str) -> str | None:
+def _endings(name: str) -> list[str]:
     _, *endings = name.lower().rpartition("/")[2].split(".")
-    if endings and endings[-1] in COMPRESSIONS:
-        endings.pop()
+    return endings[:-1] if endings and endings[-1] in COMPRESSIONS else endings
+
+
+def is_tar_or_source(name: str) -> bool:
+    return kind_of(name) == "tar" or not SOURCE_CODE.isdisjoint(_endings(name)[-1:])
+
+
+def kind_of(name: str) -> str | None:
+    endings = _endings(name)
     if endings and endings[-1] in SOURCE_CODE:
         # A browser saves a page's scripts in a folder beside it.
         is_of_a_page = endings[-1] == "js" and ("min" in endings or "_files/" in name)

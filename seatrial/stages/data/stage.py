@@ -216,8 +216,10 @@ def prepare_data(
         corpus = _corpus(spec, spec.path or demo_folder(store, spec.seed) / "corpus")
         given = load_tokenizer(spec.tokenizer) if spec.tokenizer else None
         tokenizer = given and [given.tokenizer.to_str(), given.end_of_text]
-        inputs = (corpus_hash(corpus, store), tokenizer, files_hashes(spec), exam, sorted(withheld))
-        keys = [key_of(key, *inputs) for key in keys]
+        inputs = (tokenizer, files_hashes(spec), exam, sorted(withheld))
+        corpora = [corpus] if spec.enabled else [corpus, corpus.as_first_released]
+        hashes = [corpus_hash(one, store) for one in corpora]
+        keys = [key_of(key, one, *inputs) for key, one in zip(keys, hashes, strict=False)]
         words = read_words(spec.sensitive_words) if spec.sensitive_words else ()
         rules = Rules(spec, words, exam, withheld)
         work = Work(store.root.absolute() / "unfinished" / keys[0])
