@@ -39,11 +39,11 @@ INITIALS = (
 SETTINGS = (
     *("posttrain.model=HuggingFaceTB/SmolLM2-135M", "train.precision=bf16", "parallel.dp=1"),
     "posttrain.labeller.model=HuggingFaceTB/SmolLM2-135M-Instruct",
-    *("posttrain.seq_len=96", "posttrain.global_batch=4"),
-    *("posttrain.val_share=0.4", "posttrain.abilities.share=0.33", "posttrain.validations=1"),
-    *("checkpoint.final=false", "train.optimizer.decay=0"),  # else one step of three is idle
+    *("posttrain.seq_len=256", "posttrain.global_batch=4"),
+    *("posttrain.val_share=0.4", "posttrain.abilities.share=0.25", "posttrain.validations=1"),
+    *("checkpoint.final=false", "train.optimizer.decay=0"),  # else the last step is idle
 )
-SIZES = {"pool": 36, "guide": 12, "test": 16}
+SIZES = {"pool": 96, "guide": 32, "test": 48}
 
 
 def reference(file: Path) -> dict[str, Label]:
@@ -121,7 +121,8 @@ def main() -> None:
     with kept_warm(), tempfile.TemporaryDirectory() as scratch:
         out = (arguments.keep or Path(scratch)).absolute()
         if arguments.part == "sorting":
-            return sorting(file, 0, given, out / "sorting")
+            sorting(file, 0, given, out / "sorting")
+            return
         print("Each loss is on the tests, with the tokens that were trained on.")
         print("| ability | seed | kept | tests | before | selected | random |", flush=True)
         for ability, seed in product(arguments.abilities, arguments.seeds):
