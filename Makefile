@@ -21,7 +21,7 @@ test: lint suite  ## everything that CI runs
 suite: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not soak" $(ARGS)
 
-soak: install  ## the further cases that CI has no time for
+soak: install  ## the slow tests that CI has no time for
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m soak $(ARGS)
 
 quick: install  ## the tests that are not marked slow

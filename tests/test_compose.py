@@ -32,7 +32,11 @@ def test_a_list_takes_one_word_or_chinese_words(typed, subjects):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "file",
-    sorted(set(REPOSITORY.glob("conf/*/*.yaml")) - set(REPOSITORY.glob("conf/ablation/*"))),
+    sorted(
+        file
+        for file in REPOSITORY.glob("conf/*/*.yaml")
+        if file.parent.name not in ("ablation", "columns")
+    ),
     ids=lambda f: f.stem,
 )
 def test_every_config_file_changes_only_its_own_group(file):

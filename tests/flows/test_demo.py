@@ -134,6 +134,7 @@ def test_mlflow_has_the_tree_the_curves_the_figures_and_the_report(home, out):
     assert "report.html" in [file.path for file in client.list_artifacts(trial.info.run_id)]
 
 
+@pytest.mark.soak
 def test_a_copied_folder_gives_a_fresh_store_what_the_run_gave_live(home, out, tmp_path):
     copy = shutil.copytree(out, tmp_path / "renamed")
     assert sync(copy, home=tmp_path / "fresh") == 0

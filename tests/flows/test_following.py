@@ -22,6 +22,7 @@ def steps_in(out):
         return {int(row["step"]): float(row["loss"]) for row in csv.DictReader(file)}
 
 
+@pytest.mark.soak
 def test_a_real_trainer_is_followed_live_through_a_kill_and_a_resume(home, tmp_path):
     out, client = tmp_path / "run", connect(home)
     keys = [f"out={out}", f"home={home}", "experiment=followed", "report.enabled=false"]

@@ -89,6 +89,7 @@ def test_a_scheduled_nightly_fails_on_a_regression_and_tells_everyone(plant, tmp
     assert not [secret for secret in SECRETS for text in texts if secret.encode() in text]
 
 
+@pytest.mark.soak
 def test_a_scheduled_screen_tells_of_a_failed_node_and_is_kept_for_the_next(home, prefect_url):
     overrides = [f"home={home}", "screen.minutes=0.01", "screen.memory_share=0.001", "device=h100"]
     overrides += ["launcher.ranks_per_node=1"]

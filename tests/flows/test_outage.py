@@ -47,6 +47,7 @@ def prefect_server_of(pid, port=""):
     return server
 
 
+@pytest.mark.soak
 def test_a_drill_ends_well_though_prefect_is_killed_and_mlflow_is_away_then_refuses(
     home, server, gateway, tmp_path
 ):

@@ -95,6 +95,7 @@ def test_a_dead_prefect_server_is_bad_input(dead_url, tmp_path):
     assert "PREFECT_API_URL does not answer" in done.stderr
 
 
+@pytest.mark.soak
 def test_three_parallel_jobs_on_a_new_store_finish_and_train_in_turn(prefect_url, tmp_path):
     home, out = tmp_path / "home", tmp_path / "m"
     done = seatrial(
@@ -141,6 +142,7 @@ def test_a_backend_multirun_takes_the_first_jobs_recipe_and_ends_in_a_verdict(
     assert differences_when_synced(home, tmp_path / "1") == []
 
 
+@pytest.mark.soak
 def test_parallel_auto_trains_in_the_plans_layout_and_checks_the_plan(home, prefect_url, tmp_path):
     done = seatrial(
         *("train", "parallel=auto", "plan.devices=2", *TINY_TRAINING, "train.steps=6"),

@@ -9,7 +9,10 @@ from seatrial.health.corruption import Corruption, Findings, judge
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    ["dense", "dense dp=2 zero=1 precision=bf16", "dense dp=2 zero=3", "moe pp=2", "dense tp=2"],
+    [
+        *("dense", "dense dp=2 zero=1 precision=bf16", "dense dp=2 zero=3"),
+        *(pytest.param(case, marks=pytest.mark.soak) for case in ("moe pp=2", "dense tp=2")),
+    ],
 )
 def test_each_is_blamed_on_its_rank_and_leaves_no_trace(tokens, tmp_path, case):
     """With so large a share, the optimizer's state is checked at every step, and is struck too."""

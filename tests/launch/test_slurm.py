@@ -124,6 +124,7 @@ def test_what_slurm_or_a_node_refuses_is_passed_on(slurm, tokens, settings, erro
     assert slurm.queue() == []
 
 
+@pytest.mark.soak
 def test_data_is_prepared_by_dask_workers_in_a_slurm_job(slurm, store, tmp_path):
     corpus, home = write_corpus(slurm.home / "corpus"), slurm.folder("my home")
     on_slurm = DataSpec(path=corpus, vocab=300, scheduler="slurm")
@@ -155,6 +156,7 @@ def test_the_data_stage_does_not_wait_for_ever_or_end_well_without_its_workers(s
     wait_for(lambda: not slurm.queue(), seconds=60)
 
 
+@pytest.mark.soak
 def test_a_screen_names_slurms_nodes_and_its_list_keeps_one_out_of_a_job(slurm):
     folder = slurm.folder("screen")
     words = ["screen", "launcher=slurm", "launcher.partition=hidden", "screen.minutes=0.01"]

@@ -141,6 +141,7 @@ def test_a_cut_link_is_named_in_a_step_and_in_a_save_and_is_waited_for(
     assert same_bits(job, unbroken)
 
 
+@pytest.mark.soak
 def test_nodes_keep_their_own_checkpoints_copy_them_and_outlive_the_loss_of_a_disk(
     hosts, launcher, tokens, tmp_path
 ):

@@ -34,5 +34,6 @@ def found(tmp_path_factory):
 
 
 @pytest.mark.parametrize("quirk", deepspeed_quirks.QUIRKS, ids=lambda quirk: quirk.__name__)
+@pytest.mark.soak
 def test_a_workaround_is_still_needed(found, quirk):
     assert found[quirk.__name__] is True, quirk.__doc__

@@ -101,6 +101,7 @@ def test_a_backend_from_before_kernels_still_trains_and_its_result_names_them(tm
     )
 
 
+@pytest.mark.soak
 def test_many_passes_in_bf16_add_up_to_the_gradient_of_one(tokens, tmp_path):
     """Summed in bf16, these are off by 0.8% and more."""
     shape = TIED_GELU.model_copy(update={"layers": 2})
@@ -123,6 +124,7 @@ def test_many_passes_in_bf16_add_up_to_the_gradient_of_one(tokens, tmp_path):
     assert max(errors) < 0.006, errors
 
 
+@pytest.mark.soak
 def test_nothing_compiles_once_the_steps_have_begun(plant, tokens, tmp_path):
     plant("watched")
     cases = ["dense dp=2 zero=3 recompute=full", "moe dp=2 ep=2"]

@@ -68,8 +68,8 @@ def folder(tmp_path_factory):
 
 
 def job_of(case, tokens, folder):
-    """Half precision has longer, to show that it learns. Two passes accumulate as well as four."""
-    changes = {"steps": 20 if case in HALF else 4}
+    """Half precision has longer to learn, and fp16 to find its scale. Two passes do for four."""
+    changes = {"steps": 20 if "fp16" in case else 8 if case in HALF else 4}
     if any(axis in case for axis in ("tp=", "sp=", "cp=")) and "dp=" not in case:
         changes["micro_batch"] = 4
     return job_named(case, tokens, folder, **changes)

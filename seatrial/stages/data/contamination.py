@@ -34,7 +34,8 @@ def probes_of(exam: Sequence[Subject] | Task) -> tuple[Probe, ...]:
 
 def _giveaways(question: Question) -> Iterator[str]:
     """A short question alone is no giveaway: many ask which of the following is true."""
-    if len(_bare(question.text).encode()) >= _LEAST_BARE_QUESTION_BYTES:
+    # Unfolded, since probes are part of the store's key, which the node form must work out too.
+    if len(_IGNORED.sub("", question.text.lower()).encode()) >= _LEAST_BARE_QUESTION_BYTES:
         yield question.text
     yield question.text + "".join(question.options)
     if question.passage:

@@ -135,9 +135,8 @@ def test_sketches_are_about_as_far_apart_as_their_tensors():
 
 def test_a_recipe_makes_a_run_comparable_and_the_users_values_still_win(home, baseline):
     copy = shutil.copytree(baseline[0].folder, home / "copied", ignore=lambda *_: ["model"])
-    (again,) = trained(
-        home, "again", f"recipe={copy}", "parallel.dp=2", "model=ladder", "preset=bench"
-    )
+    others = ("parallel.dp=2", "model=ladder", "preset=bench", "train.compile=false")
+    (again,) = trained(home, "again", f"recipe={copy}", *others)
     assert judge(baseline, [again], UNTIMED).verdict == "pass"
     assert again.result.choices["train.lr"].origin == "recipe"
     assert "energy/joules_per_token" not in again.result.metrics
