@@ -176,6 +176,12 @@ def sort_questions(questions: Iterable[str], labeller: Labeller, audit: Audit) -
         audit.note("guessed", "categories", what, example)
     rows = ({"question": one, **fields_of(labels.get(one))} for one in every)
     write_json_lines(labeller.runner.out / "categories.jsonl", rows)
+    if not labels and labeller.is_local:  # by likelihood, whatever fits is sorted
+        raise BadInput(
+            "The list of categories does not fit the context of {}. Choose another "
+            "posttrain.labeller.model, or give fewer as posttrain.labeller.categories.",
+            labeller.name,
+        )
     if not labels:
         raise BadInput(
             "{} sorted no question into a category. Choose a stronger posttrain.labeller.model, "

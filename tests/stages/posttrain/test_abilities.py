@@ -11,6 +11,7 @@ from rig.chats import save_chat_model, turn
 from rig.data import prose
 from rig.labeller import lines
 from seatrial.compose import compose
+from seatrial.core.errors import BadInput
 from seatrial.core.updates import ignore
 from seatrial.files.audit import Audit
 from seatrial.stages.posttrain.abilities import candidates_of
@@ -139,6 +140,8 @@ def test_a_local_labeller_weighs_whole_replies_and_counts_its_guesses(world):
     exact = [[-losses(x, option).sum().item() for option in options] for x in prompts[:2]]
     assert np.array(found) == pytest.approx(np.array(exact), rel=1e-4)
     assert too_long is None
+    with pytest.raises(BadInput, match="does not fit the context"):
+        sort_questions(["x" * 700], labeller, Audit())
     labels = sort_questions(["a", "b", "x" * 700], labeller, audit)
     assert [label.is_guess for label in labels.values()] == [True, True]
     assert audit.counts == {"guessed/categories": 2, "left_out/unsorted": 1}
