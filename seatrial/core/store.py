@@ -104,7 +104,7 @@ class Store:
 
     def _digests_of_entry(self, folder: Path, sizes: dict[str, int]) -> dict[str, str]:
         is_small = sum(sizes.values()) <= RECHECKED_BYTES
-        return (hashes_of if is_small else self.checked_digests)(folder, sizes)
+        return (digests_of if is_small else self.checked_digests)(folder, sizes)
 
     def obtain(
         self, kind: str, key: str, build: Callable[[Path], None], sink: Sink = ignore
@@ -126,7 +126,3 @@ class Store:
                 manifest = Manifest(sizes=sizes, sha256=digests_of(draft, sizes, memory))
                 (draft / MANIFEST_FILE).write_text(manifest.model_dump_json(), "utf-8")
         return folder, False
-
-
-def hashes_of(folder: Path, names: Collection[str]) -> dict[str, str]:
-    return digests_of(folder, names)

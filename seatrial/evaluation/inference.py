@@ -101,17 +101,6 @@ class Reply:
     cut_off: bool
 
 
-def generate(
-    lm: LanguageModel,
-    prompts: Sequence[Tokens],
-    limit: int,
-    is_done: Callable[[str], bool],
-    batch_tokens: int,
-    on_pass: Callable[[], None] = lambda: None,
-) -> list[str]:
-    return [one.text for one in replies_to(lm, prompts, limit, is_done, batch_tokens, on_pass)]
-
-
 @torch.inference_mode()
 def replies_to(
     lm: LanguageModel,

@@ -354,18 +354,6 @@ def workbook_rows(path: Path, keep_dates: bool = False) -> Iterator[tuple[int, l
         yield from ((line.number, line.cells) for line in sheet.lines(str(path), keep_dates))
 
 
-def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """An array of objects, or one object a line. Numbers stay as they were typed."""
-    for where, record in json_entries(path, text, lambda _: False, Audit()):
-        if isinstance(record, BadInput):
-            raise record
-        yield where, record
-
-
-def parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
-    return _parquet_records(path, _content_of(path))
-
-
 def _parquet_records(path: Path, content: bytes) -> Iterator[tuple[str, Any]]:
     require(str(path), "pyarrow")
     import pyarrow

@@ -76,13 +76,22 @@ def gateway_to(server):
 
         do_GET = do_POST = do_PUT = relay  # noqa: N815
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as front:
-        gateway.url = f"http://127.0.0.1:{front.server_port}"
-        threading.Thread(target=front.serve_forever, args=[0.01], daemon=True).start()
+    with _serving(Handler) as gateway.url:
+        yield gateway
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
+@contextmanager
+def _serving(handler):
+    with _Server(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
         try:
-            yield gateway
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
-            front.shutdown()
+            server.shutdown()
 
 
 @contextmanager
@@ -108,16 +117,9 @@ def openai_server(answer):
                 self.end_headers()
                 self.wfile.write(content)
 
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 64
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        served.url = f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
-        try:
-            yield served
-        finally:
-            server.shutdown()
+    with _serving(Handler) as url:
+        served.url = f"{url}/v1"
+        yield served
 
 
 def chat_reply(content, finish_reason="stop", **message):

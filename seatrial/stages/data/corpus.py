@@ -13,9 +13,10 @@ from unicodedata import normalize
 
 import numpy as np
 
+from seatrial.core.digests import digests_of
 from seatrial.core.errors import BadInput
 from seatrial.core.messages import tr
-from seatrial.core.store import Store, hashes_of, key_of
+from seatrial.core.store import Store, key_of
 from seatrial.core.writing import read_record
 from seatrial.files.locations import is_visible, locate, name_in_zip
 from seatrial.stages.data.account import ACCOUNT_FILE, Account
@@ -123,7 +124,7 @@ def corpus_hash(corpus: Corpus, store: Store | None = None) -> str:
     try:
         with ThreadPoolExecutor(8) as pool:
             hashes = dict(zip(urls, pool.map(_version_of, urls), strict=True))
-        hashes |= (store.digests if store else hashes_of)(top, paths.values())
+        hashes |= (store.digests if store else digests_of)(top, paths.values())
     except OSError as error:
         raise BadInput("{} cannot be read: {}.", error.filename, error.strerror) from None
     return key_of(

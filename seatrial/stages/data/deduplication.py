@@ -4,7 +4,7 @@ A document goes if any earlier one is its duplicate, so no task needs the whole 
 
 S shards form √S groups, and the keys √S partitions. A group's task sorts its shards' keys, a
 partition's task reads its range of every group, and the groups gather what was found. So the
-exchange opens at most 13 files for each shard, however many there are.
+files opened for each shard do not grow with the corpus.
 """
 
 import json

@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from seatrial.core.digests import digests_of
 from seatrial.core.errors import BadInput
 from seatrial.core.spec import Record
-from seatrial.core.store import Store, hashes_of, key_of
+from seatrial.core.store import Store, key_of
 from seatrial.core.writing import folder_in_one_piece, read_record
 from seatrial.stages.data.account import ACCOUNT_FILE
 from seatrial.stages.data.spec import HOW_IT_RUNS, DataSpec
@@ -44,7 +45,7 @@ def write_portable(entry: Path, spec: DataSpec, exam: Sequence[object], folder: 
         shutil.copyfile(entry / ACCOUNT_FILE, draft / ACCOUNT_FILE)
         names = sorted(str(one.relative_to(draft)) for one in draft.rglob("*") if one.is_file())
         record = Portable(
-            settings=_settings(spec), exam_hash=key_of(exam), sha256=hashes_of(entry, names)
+            settings=_settings(spec), exam_hash=key_of(exam), sha256=digests_of(entry, names)
         )
         (draft / PORTABLE_FILE).write_text(record.model_dump_json(indent=1), "utf-8")
 
@@ -78,7 +79,7 @@ def verify(folder: Path, names: Collection[str], store: Store | None = None) -> 
     for name in names:
         if not (name in stated and (folder / name).is_file()):
             raise damaged(folder, name)
-    for name, found in (store.checked_digests if store else hashes_of)(folder, names).items():
+    for name, found in (store.checked_digests if store else digests_of)(folder, names).items():
         if found != stated[name]:
             raise damaged(folder, name)
 

@@ -12,10 +12,11 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.digests import digests_of
 from seatrial.core.errors import BadInput, first_line, suggest
 from seatrial.core.installed import require
 from seatrial.core.messages import tr
-from seatrial.core.store import Store, hashes_of, key_of
+from seatrial.core.store import Store, key_of
 from seatrial.core.text import NotText, read_text
 from seatrial.files.locations import is_visible, locate
 from seatrial.files.names import columns_of, spelling
@@ -56,7 +57,7 @@ def picture_files(spec: DataSpec) -> tuple[Path, list[Path]]:
 def pictures_hash(spec: DataSpec, store: Store | None = None) -> str:
     root, files = picture_files(spec)
     names = [file.relative_to(root).as_posix() for file in files]
-    return key_of((store.digests if store else hashes_of)(root, names))
+    return key_of((store.digests if store else digests_of)(root, names))
 
 
 def read_pairs(spec: DataSpec) -> Iterator[Pair]:
